@@ -1,0 +1,116 @@
+"""What the benchmarks share: the data folder, the CIFAR models, a cache and fair timing."""
+
+import argparse
+import os
+import statistics
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+from torchvision import transforms
+
+CACHE = Path(__file__).parent / ".cache"
+RESNET_18 = "timm/resnet18.a1_in1k"
+RESNET_50 = "timm/resnet50.a1_in1k"
+VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+VIT_BASE = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CIFAR_TRANSFORM = transforms.Compose(
+    [
+        transforms.Resize(32),
+        transforms.CenterCrop(32),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+)
+
+
+def arguments(description, parts=(), data=True):
+    """`parts` are the names of the tables that can be asked for one by one."""
+    parser = argparse.ArgumentParser(description=description)
+    if data:
+        parser.add_argument("data", type=Path, help="the folder that benchmarks/README.md lays out")
+    if parts:
+        parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    return parser.parse_args()
+
+
+def table(data, name, rows=slice(None)):
+    """Rows of a Parquet file as a dict of columns, which shiftguard takes as data."""
+    columns = pq.read_table(data / f"{name}.parquet").to_pydict()
+    return {column: values[rows] for column, values in columns.items()}
+
+
+def cached(name, compute):
+    """Delete benchmarks/.cache to measure afresh."""
+    path = CACHE / f"{name}.pt"
+    if not path.exists():
+        CACHE.mkdir(exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        torch.save(compute(), partial)
+        partial.replace(path)
+    return torch.load(path, weights_only=False)
+
+
+def race(runs, repeats=5):
+    """Median seconds of each function. They take turns, so that noise falls on all alike."""
+    times = {name: [] for name in runs}
+    for _ in range(repeats + 1):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def show(title, header, rows):
+    """A Markdown table."""
+    print(f"\n### {title}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.added = (outputs - inputs) // 2
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        if self.added:
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added))
+        return (x + y).relu()
+
+
+class CifarResNet(nn.Module):
+    """He et al. 2016, with the layer names of Yerlan Idelbayev's checkpoints."""
+
+    def __init__(self, depth):
+        super().__init__()
+
+        def stage(inputs, outputs):
+            rest = (Block(outputs, outputs) for _ in range((depth - 2) // 6 - 1))
+            return nn.Sequential(Block(inputs, outputs), *rest)
+
+        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
+        self.layer1, self.layer2, self.layer3 = stage(16, 16), stage(16, 32), stage(32, 64)
+        self.linear = nn.Linear(64, 10)
+
+    def forward(self, x):
+        x = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu())))
+        return self.linear(x.mean((2, 3)))
+
+
+def cifar_resnet(data, depth=20):
+    model = CifarResNet(depth)
+    model.load_state_dict(load_file(data / f"models/cifar10_resnet{depth}.safetensors"))
+    return model.eval()

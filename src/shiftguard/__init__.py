@@ -1,0 +1,55 @@
+"""Flag unknown inputs and adapt to shifted ones, with the PyTorch model you already have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shiftguard.errors import ShiftguardError, UnsoundError
+
+if TYPE_CHECKING:
+    from shiftguard import adapters, detectors
+    from shiftguard.adapted import adapt
+    from shiftguard.data import Data
+    from shiftguard.evaluation.comparison import compare
+    from shiftguard.evaluation.stressing import stress
+    from shiftguard.guard import Guard, load
+    from shiftguard.signals import Signals
+    from shiftguard.verdict import Verdict
+
+__all__ = [
+    "Data",
+    "Guard",
+    "ShiftguardError",
+    "Signals",
+    "UnsoundError",
+    "Verdict",
+    "adapt",
+    "adapters",
+    "compare",
+    "detectors",
+    "load",
+    "stress",
+]
+
+# Names resolve on first use, so that `shiftguard --help` does not wait for torch.
+_HOMES = {
+    "Data": "data",
+    "Guard": "guard",
+    "Signals": "signals",
+    "Verdict": "verdict",
+    "adapt": "adapted",
+    "compare": "evaluation.comparison",
+    "load": "guard",
+    "stress": "evaluation.stressing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"shiftguard.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"shiftguard.{name}")
+    raise AttributeError(f"module 'shiftguard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

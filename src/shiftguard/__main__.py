@@ -1,0 +1,3 @@
+from shiftguard.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The command line. Commands import torch only once they run, so that --help is quick."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from shiftguard.cli import check, demo, fit
+from shiftguard.errors import ShiftguardError
+
+app = typer.Typer(
+    help="Flag unknown inputs and adapt to shifted ones, with the model you already have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, fit.fit, check.check):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="shiftguard")
+    except ShiftguardError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,61 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def demo(
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A new folder for the guard and its verdicts.")
+    ] = None,
+) -> None:
+    """Train a small digit classifier, flag digits it never saw, and adapt it to fog."""
+    from shiftguard import progress
+    from shiftguard.cli import display
+    from shiftguard.cli.writers import table_writer
+    from shiftguard.errors import require
+    from shiftguard.evaluation.digits import fog, split_digits, trained_network
+    from shiftguard.guard import Guard
+
+    require(
+        output is None or not output.exists() or (output.is_dir() and not any(output.iterdir())),
+        f"{output} is already in use. Choose a new folder.",
+    )
+    digits = split_digits()
+    images, labels = digits.test
+    with progress.showing(), progress.task("Training a small network on the digits 0 to 6"):
+        network = trained_network(*digits.train)
+
+    display.say("1. A network that knows the digits 0 to 6 meets 7, 8 and 9", "bold")
+    guard = Guard(network).fit(digits.held_out)
+    verdicts = {"Digits 0 to 6": guard(images), "Digits 7 to 9": guard(digits.unknown)}
+    display.table(
+        ("Inputs", "Rows", "The network's confidence", "Flagged as unknown"),
+        [
+            (name, len(x), f"{x.confidence.mean():.0%}", f"{x.unknown.float().mean():.1%}")
+            for name, x in verdicts.items()
+            if x.confidence is not None and x.unknown is not None
+        ],
+    )
+
+    display.say("2. The digits that it knows are seen through fog", "bold")
+    adaptive = Guard(network, adapter="neo").fit(digits.held_out)
+    runs = {
+        "Clear": guard(images),
+        "Foggy": guard(fog(images)),
+        "Foggy, adapted without labels": adaptive(fog(images)),
+    }
+    display.table(
+        ("Inputs", "Accuracy"),
+        [
+            (name, f"{labels.eq(x.label).float().mean():.1%}")
+            for name, x in runs.items()
+            if x.label is not None
+        ],
+    )
+    if output:
+        guard.save(output / "guard")
+        with table_writer(output / "verdicts.csv") as write:
+            write(verdicts["Digits 7 to 9"].columns())
+        display.say(f"Wrote the guard and its verdicts to {output}")
+    display.say("Next, your own model: shiftguard fit MODEL HELD_OUT -o GUARD")

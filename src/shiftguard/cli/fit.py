@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shiftguard.cli import options
+
+
+def fit(
+    model: options.Model,
+    held_out: options.HeldOut,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to save the guard in.")],
+    train: options.Train = None,
+    outliers: options.Outliers = None,
+    detector: Annotated[str, Option(help="A detector's name, or 'none'.")] = "auto",
+    adapter: Annotated[str, Option(help="An adapter's name; 'auto' is the safe one.")] = "none",
+    false_alarms: options.FalseAlarms = 0.05,
+    certainty: options.Certainty = 0.9,
+    head: options.HeadPath = None,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    input_column: options.InputColumn = None,
+    label_column: options.LabelColumn = None,
+    labels: options.UseLabels = True,
+    encoding: options.Encoding = None,
+) -> None:
+    """Fit a guard for a model on normal data, and save it."""
+    from shiftguard import progress, saving
+    from shiftguard.cli import display
+    from shiftguard.cli.summaries import describe
+    from shiftguard.guard import Guard
+
+    read = options.reader(input_column, label_column, labels, encoding)
+    read_unlabelled = options.reader(input_column, None, False, encoding)
+    saving.require_free(output)
+    guard = Guard(
+        **options.model_arguments(model),
+        detector=None if detector.lower() == "none" else detector,
+        adapter=None if adapter.lower() == "none" else adapter,
+        false_alarms=false_alarms,
+        certainty=certainty,
+        head=head,
+        device=device,
+        batch_size=batch_size,
+    )
+    with progress.showing():
+        guard.fit(read(held_out), train=read(train), outliers=read_unlabelled(outliers))
+    guard.save(output)
+    display.say(f"Saved the guard in {output}", "bold")
+    display.facts(describe(guard))

@@ -1,0 +1,55 @@
+"""What `fit` and `check` print."""
+
+from shiftguard.cli import display
+from shiftguard.evaluation.tally import Tally
+from shiftguard.guard import Guard
+
+
+def describe(guard: Guard) -> list[tuple[str, object]]:
+    model, pipeline, census = guard.model, guard.pipeline, guard.pipeline.census
+    head = "none"
+    if model.head:
+        place = model.site.path if model.site and not model.probe else "a probe"
+        head = f"{place or 'the model itself'}, {model.head.classes:,} classes"
+    facts: list[tuple[str, object]] = [
+        ("Model", model.name or type(model.module).__name__),
+        ("Head", head),
+    ]
+    if census:
+        counts = {
+            "for fitting": census.fitting,
+            "for the threshold": census.calibration,
+            "outliers": census.outliers,
+            "duplicates left out": census.duplicates,
+            "unusable": census.skipped,
+        }
+        facts.append(("Rows", ", ".join(f"{n:,} {use}" for use, n in counts.items() if n)))
+    if guard.detector:
+        facts.append(("Detector", guard.detector))
+        facts += [("", reason) for reason in getattr(guard.detector, "reasons", ())]
+        facts.append(("Promise", f"{pipeline.promise} (p-value up to {guard.p_threshold:.3g})"))
+    if guard.adapter:
+        facts.append(("Adapter", guard.adapter))
+    return facts
+
+
+def summarise(guard: Guard, tally: Tally) -> None:
+    facts: list[tuple[str, object]] = []
+    if guard.detector:
+        share = tally.unknown / tally.rows
+        display.say(f"{tally.unknown:,} of {tally.rows:,} inputs are unknown ({share:.1%})", "bold")
+        facts.append(("On normal data", guard.pipeline.promise))
+    else:
+        display.say(f"Labelled {tally.rows:,} inputs", "bold")
+    if tally.uncalibrated:
+        facts.append(
+            ("Outside that promise", f"{tally.uncalibrated:,} rows, by drift or adaptation")
+        )
+    if tally.errors:
+        facts.append(("Could not be judged", f"{tally.errors:,}; the first is {tally.first_error}"))
+    display.facts(facts)
+    if flagged := [row for row in tally.most_unknown()[:5] if row.unknown]:
+        display.table(
+            ("Most unknown", "The model's answer", "p-value"),
+            [((r.text or r.source)[:80], r.label_name or "-", f"{r.p_value:.2g}") for r in flagged],
+        )

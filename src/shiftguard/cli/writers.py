@@ -1,0 +1,99 @@
+"""Tables written a batch at a time, as CSV, JSON Lines or Parquet."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shiftguard.errors import require
+from shiftguard.files import replacing
+
+Columns = Mapping[str, Any]
+Write = Callable[[Columns], None]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_TEXT_COLUMNS = ("source", "text", "label_name", "explanation", "error")
+
+
+@contextmanager
+def table_writer(path: Path) -> Iterator[Write]:
+    """The file appears, whole, only if the block succeeds."""
+    writers = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}
+    require(path.suffix.lower() in writers, f"{path} must end in one of {', '.join(writers)}.")
+    with replacing(path) as partial, writers[path.suffix.lower()](partial) as write:
+        yield write
+
+
+def _rows(columns: Columns) -> Iterator[tuple[Any, ...]]:
+    def values(column: Any) -> list[Any]:
+        if isinstance(column, np.ndarray) and column.dtype == np.float32:
+            column = column.astype(str).astype(float)  # 0.1 and not 0.10000000149
+        return [x.tolist() if isinstance(x, np.ndarray | np.generic) else x for x in column]
+
+    return zip(*map(values, columns.values()), strict=True)
+
+
+def _as_cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+@contextmanager
+def _csv(path: Path) -> Iterator[Write]:
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        # Quoting all text keeps "a;=1" one cell where the spreadsheet splits at semicolons.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+
+        def write(columns: Columns) -> None:
+            if not file.tell():
+                csv.writer(file).writerow(columns)
+            writer.writerows(map(_as_cell, row) for row in _rows(columns))
+
+        yield write
+
+
+@contextmanager
+def _json_lines(path: Path) -> Iterator[Write]:
+    with path.open("w", encoding="utf-8") as file:
+
+        def write(columns: Columns) -> None:
+            for row in _rows(columns):
+                file.write(json.dumps(dict(zip(columns, map(as_json, row), strict=True))) + "\n")
+
+        yield write
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def _parquet(path: Path) -> Iterator[Write]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def array(name: str, column: Any) -> Any:
+        if name not in _TEXT_COLUMNS:
+            return pa.array(column)
+        texts = (json.dumps(x) if isinstance(x, list) else x for x in column)
+        return pa.array([x and x.encode(errors="replace") for x in texts], pa.string())
+
+    writer = None
+    with ExitStack() as stack:
+
+        def write(columns: Columns) -> None:
+            nonlocal writer
+            table = pa.table({name: array(name, column) for name, column in columns.items()})
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
+            writer.write_table(table)
+
+        yield write

@@ -1,0 +1,68 @@
+"""Which columns of a table hold the input, the label and the group."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shiftguard.data.batch import Modality, Row
+from shiftguard.errors import require
+
+
+def canonical(name: object) -> str:
+    """Column and class names match whatever their case and word separators."""
+    return " ".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
+
+
+@dataclass(frozen=True)
+class Columns:
+    modality: Modality
+    input: str | None = None
+    label: str | None = None
+
+    @property
+    def input_names(self) -> list[str]:
+        if self.input or self.modality:
+            return [str(self.input or self.modality)]
+        return ["image", "text"]
+
+    def has_input(self, header: Iterable[str]) -> bool:
+        return not set(map(canonical, header)).isdisjoint(map(canonical, self.input_names))
+
+    def find(self, header: Iterable[str], where: str) -> dict[str, str]:
+        """The table's own column name for each field of `Row` that it has."""
+        header = list(header)
+        wanted = {"item": self.input_names, "label": [self.label or "label"], "group": ["group"]}
+        if not self.label:
+            wanted["label_name"] = ["label_name"]
+        found = {}
+        for field, names in wanted.items():
+            matches = [name for name in header if canonical(name) in map(canonical, names)]
+            require(len(matches) < 2, f"{where} has the columns {matches}. Keep one of them.")
+            if matches:
+                found[field] = matches[0]
+        listed = ", ".join(map(repr, header[:12])) or "none"
+        require(
+            "item" in found,
+            f"{where} has no column {' or '.join(map(repr, self.input_names))}; its columns are "
+            f"{listed}. Name the right one with --input-column or sg.Data(..., input_column=...).",
+        )
+        require(
+            "label" in found or not self.label,
+            f"{where} has no column {self.label!r}; its columns are {listed}.",
+        )
+        return found
+
+    def row(
+        self, record: Mapping[str, Any], found: Mapping[str, str], source: str, folder: Path
+    ) -> Row:
+        """Image paths in a table are relative to its `folder`."""
+        fields = {field: record.get(column) for field, column in found.items()}
+        item = fields.pop("item")
+        if isinstance(item, Mapping):  # the image struct of Hugging Face datasets
+            item = item.get("bytes") or item.get("path")
+        if self.modality == "image" and isinstance(item, str):
+            item = folder / item.strip() if item.strip() else None
+        elif self.modality == "text" and isinstance(item, int | float) and item == item:
+            item = str(item)
+        return Row(item, source, **fields)

@@ -1,0 +1,162 @@
+"""Data that is already in Python: tensors, lists, datasets and loaders."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from shiftguard.data.batch import Batch, Row, Source
+from shiftguard.data.columns import Columns
+from shiftguard.errors import require
+
+_NAME = "the data"
+_LABEL_KEYS = ("label", "labels")
+
+
+def open_object(data: Any, columns: Columns) -> Source:
+    if isinstance(data, DataLoader):
+        return _open_loader(data, columns)
+    if isinstance(data, Image.Image):
+        return open_object([data], columns)
+    if _is_numeric(data):
+        return _open_tensors(data)
+    if _is_instance(data, "pandas", "DataFrame"):
+        data = {name: data[name].tolist() for name in data.columns}
+    if isinstance(data, Mapping):
+        return _open_columns(data, columns)
+    require(
+        isinstance(data, Iterable | Dataset) and not isinstance(data, bytes),
+        f"A {type(data).__name__} is not data that shiftguard can read. Pass a path, a list, a "
+        "tensor, an (inputs, labels) tuple, a Dataset or a DataLoader.",
+    )
+    names = _class_names(data, columns)
+    size = len(data) if isinstance(data, Sized) else None
+    by_index = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if _is_instance(data, "datasets", "Dataset"):
+        data = _undecoded(data)
+
+    def rows() -> Iterator[Row]:
+        items = map(data.__getitem__, range(size)) if by_index and size is not None else data
+        for number, item in enumerate(items):
+            row = _row(item, str(number), columns)
+            yield row._replace(label_name=row.label_name or _name_of(row.label, names))
+
+    return Source.of_rows(_NAME, size, rows)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """Arrays are copied, since they may be read-only, reversed or mapped from disk."""
+    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def as_list(values: Any) -> list[Any]:
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _is_numeric(data: object) -> bool:
+    return isinstance(data, Tensor) or (isinstance(data, np.ndarray) and data.dtype.kind in "fiub")
+
+
+def _is_instance(data: object, library: str, kind: str) -> bool:
+    """Without importing a library that the user has not."""
+    return isinstance(data, getattr(sys.modules.get(library), kind, ()))
+
+
+def _open_tensors(data: Any) -> Source:
+    """One tensor, or a mapping of the model's keyword arguments, with a row on the first axis."""
+    first = next(iter(data.values())) if isinstance(data, Mapping) else data
+    require(
+        first.ndim > 1 or first.shape == (0,),
+        f"A tensor of shape {tuple(first.shape)} has no rows. For one input, pass tensor[None].",
+    )
+
+    def batches(batch_size: int) -> Iterator[Batch]:
+        for start in range(0, len(first), batch_size):
+            rows = slice(start, start + batch_size)
+            sources = list(map(str, range(len(first))[rows]))
+            if isinstance(data, Mapping):
+                tensors = {name: as_tensor(values[rows]) for name, values in data.items()}
+                labels = [as_list(tensors.pop(key)) for key in _LABEL_KEYS if key in tensors]
+                yield Batch(tensors, sources, *labels[:1])
+            else:
+                yield Batch(as_tensor(data[rows]), sources)
+
+    return Source(_NAME, len(first), batches, ready=True)
+
+
+def _open_columns(data: Mapping[str, Any], columns: Columns) -> Source:
+    if data and all(map(_is_numeric, data.values())) and not columns.has_input(data):
+        return _open_tensors(data)
+    found = {name: data[name] for name in columns.find(data, "The table").values()}
+    require(len({*map(len, found.values())}) == 1, "The table's columns differ in length.")
+    records = [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
+    return open_object(records, columns)
+
+
+def _row(item: Any, source: str, columns: Columns) -> Row:
+    if isinstance(item, tuple) and len(item) >= 2:
+        return _row(item[0], source, columns)._replace(label=item[1])
+    if isinstance(item, tuple) and item:
+        return _row(item[0], source, columns)
+    if isinstance(item, Mapping):
+        if not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item):
+            label = next((item[key] for key in _LABEL_KEYS if key in item), None)
+            tensors = {k: v for k, v in item.items() if k not in _LABEL_KEYS and np.ndim(v)}
+            return Row(tensors, source, label)
+        return columns.row(item, columns.find(item, "The data"), source, Path())
+    is_path = isinstance(item, Path) or (isinstance(item, str) and columns.modality != "text")
+    return Row(item, str(item) if is_path else source)
+
+
+def _open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
+    """A loader's own batches are kept."""
+    names = _class_names(loader.dataset, columns)
+
+    def batches(batch_size: int) -> Iterator[Batch]:
+        seen = 0
+        for loaded in loader:
+            collated = isinstance(loaded, list | tuple) and isinstance(
+                loaded[0], Tensor | Mapping | list | tuple
+            )
+            inputs, *labels = loaded if collated else (loaded,)
+            for batch in open_object(inputs, columns).batches(sys.maxsize):
+                sources = list(map(str, range(seen, seen := seen + len(batch))))
+                batch = replace(batch, sources=sources)
+                if labels:
+                    indices = as_list(labels[0])
+                    label_names = [_name_of(index, names) for index in indices]
+                    batch = replace(batch, labels=indices, label_names=label_names)
+                yield batch
+
+    whole = isinstance(loader.sampler, Sized) and loader.batch_size and not loader.drop_last
+    return Source(_NAME, len(loader.sampler) if whole else None, batches)  # type: ignore[arg-type]
+
+
+def _class_names(dataset: Any, columns: Columns) -> list[str] | None:
+    """The names behind a torchvision or Hugging Face dataset's integer labels."""
+    features = getattr(dataset, "features", None)
+    if isinstance(features, Mapping):
+        return getattr(features.get(columns.label or "label"), "names", None)
+    classes = getattr(dataset, "classes", None)
+    return classes if isinstance(classes, list) else None
+
+
+def _name_of(label: Any, names: list[str] | None) -> str | None:
+    known = names and isinstance(label, int) and 0 <= label < len(names)
+    return names[label] if names and known else None
+
+
+def _undecoded(dataset: Any) -> Any:
+    """Leaves decoding to us, so that a damaged image is one bad row."""
+    image = sys.modules["datasets"].Image
+    for name, feature in dataset.features.items():
+        if isinstance(feature, image) and dataset.format["type"] is None:
+            dataset = dataset.cast_column(name, image(decode=False))
+    return dataset

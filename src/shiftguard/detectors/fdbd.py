@@ -1,0 +1,32 @@
+"""fDBD: distance to the decision boundaries (Liu and Qin, arXiv 2312.11536).
+
+s = −mean_{c≠ŷ} (z_ŷ − z_c) / ‖w_ŷ − w_c‖  /  ‖h − μ‖
+"""
+
+from typing import Self
+
+from torch import Tensor
+
+from shiftguard.detectors.base import Detector
+from shiftguard.detectors.reference import Reference
+from shiftguard.models.head import Separation
+from shiftguard.parts import fitted
+from shiftguard.signals import Signals
+
+
+class FDBD(Detector):
+    name = "fdbd"
+
+    mean: Tensor = fitted()
+    separation: Separation = fitted()
+
+    def fit(self, data: Reference) -> Self:
+        self.mean, self.separation = data.mean(), data.separation()
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        top, label = signals.z.max(1, keepdim=True)
+        distances = (top - signals.z) * self.separation(label[:, 0]).clamp_min(1e-30).rsqrt()
+        from_mean = (signals.features - self.mean).norm(dim=1).clamp_min(1e-30)
+        score: Tensor = -distances.sum(1) / (signals.z.shape[1] - 1) / from_mean
+        return score

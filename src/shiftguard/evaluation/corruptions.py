@@ -1,0 +1,47 @@
+"""The ImageNet-C corruptions (Hendrycks and Dietterich, arXiv 1903.12261), generated on demand."""
+
+import threading
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shiftguard.errors import ShiftguardError, extra
+
+CORRUPTIONS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+
+_TAKE_A_SEED = ("impulse_noise", "glass_blur")
+_global_random_state = threading.Lock()
+
+
+def corrupt(image: NDArray[np.uint8], name: str, severity: int, seed: int) -> NDArray[np.uint8]:
+    """A repeatable corruption of one [height, width, 3] image."""
+    library = _library()
+    options = {"seed": seed} if name in _TAKE_A_SEED else {}
+    # The other corruptions draw from NumPy's global generator, which belongs to the user.
+    with _global_random_state:
+        state = np.random.get_state()
+        np.random.seed(seed)
+        try:
+            return np.asarray(library.corrupt(image, severity, name, **options))
+        finally:
+            np.random.set_state(state)
+
+
+def _library() -> ModuleType:
+    try:
+        with extra("stress"):
+            import imagecorruptions
+    except ImportError as error:
+        raise ShiftguardError(
+            f"OpenCV does not load here ({error}). On a machine without a display, run "
+            "pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from error
+    library: ModuleType = imagecorruptions
+    return library

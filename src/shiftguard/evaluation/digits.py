@@ -1,0 +1,50 @@
+"""The demo's material: scikit-learn's handwritten digits, and a small network trained on some."""
+
+from dataclasses import dataclass
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+KNOWN_DIGITS = 7  # the network sees 0 to 6
+
+
+@dataclass(frozen=True)
+class Digits:
+    train: tuple[Tensor, Tensor]
+    held_out: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+    unknown: Tensor
+
+
+def split_digits() -> Digits:
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    images, labels = pixels[order].float().view(-1, 1, 8, 8) / 16, labels[order]
+    known = labels < KNOWN_DIGITS
+    parts = zip(*(x[known].tensor_split([400, 850]) for x in (images, labels)), strict=True)
+    train, held_out, test = parts
+    return Digits(train, held_out, test, unknown=images[~known])
+
+
+def trained_network(images: Tensor, labels: Tensor) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, padding=1, stride=2), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, KNOWN_DIGITS)),
+        )
+        optimiser = torch.optim.AdamW(network.parameters(), 3e-3)
+        for _ in range(30):
+            for rows in torch.randperm(len(labels)).split(50):
+                optimiser.zero_grad()
+                F.cross_entropy(network(images[rows]), labels[rows]).backward()
+                optimiser.step()
+    return network.eval()
+
+
+def fog(images: Tensor) -> Tensor:
+    """Faint strokes on a grey ground."""
+    return 0.35 * images + 0.55

@@ -1,0 +1,64 @@
+"""A summary of a stream of verdicts, in constant memory."""
+
+import heapq
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shiftguard.verdict import Verdict
+
+KEPT_ROWS = 24
+
+
+class Outlier(NamedTuple):
+    score: float
+    position: int  # in the stream, from 0
+    source: str
+    text: str | None
+    label_name: str | None
+    p_value: float
+    unknown: bool
+    explanation: Any
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    unknown: int = 0
+    uncalibrated: int = 0
+    errors: int = 0
+    first_error: str | None = None
+    _top: list[Outlier] = field(default_factory=list)
+
+    def add(self, verdict: Verdict) -> None:
+        failed = [row for row, error in enumerate(verdict.error) if error]
+        if failed and not self.errors:
+            self.first_error = f"{verdict.source[failed[0]]}: {verdict.error[failed[0]]}"
+        self.errors += len(failed)
+        if verdict.unknown is not None and verdict.calibrated is not None:
+            self.unknown += int(verdict.unknown.sum())
+            self.uncalibrated += int((~verdict.calibrated).sum()) - len(failed)
+            self._top = heapq.nlargest(KEPT_ROWS, self._top + self._outliers(verdict, len(failed)))
+        self.rows += len(verdict)
+
+    def most_unknown(self) -> list[Outlier]:
+        """The judged rows with the highest scores, highest first."""
+        return self._top
+
+    def _outliers(self, verdict: Verdict, failed: int) -> list[Outlier]:
+        assert verdict.score is not None and verdict.p_value is not None
+        assert verdict.unknown is not None
+        rows = verdict.score.topk(min(len(verdict), KEPT_ROWS + failed)).indices.tolist()
+        return [
+            Outlier(
+                float(verdict.score[row]),
+                self.rows + row,
+                verdict.source[row],
+                verdict.text[row] if verdict.text else None,
+                verdict.label_name[row] if verdict.label_name else None,
+                float(verdict.p_value[row]),
+                bool(verdict.unknown[row]),
+                verdict.explanation[row] if verdict.explanation else None,
+            )
+            for row in rows
+            if not verdict.error[row]
+        ]

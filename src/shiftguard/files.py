@@ -1,0 +1,31 @@
+"""Writing files so that a crash or a full disk never destroys what was there."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shiftguard.errors import ShiftguardError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    partial = path.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(4)}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.touch()  # an unwritable place fails now, and not after the work
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ShiftguardError(
+            f"Cannot write {path}: {error.strerror or error}. What was there is unchanged."
+        ) from error

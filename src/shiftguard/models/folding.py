@@ -1,0 +1,48 @@
+"""A faster twin of a convolutional model, for passes that only read its head."""
+
+import torch
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from shiftguard.models.copies import structural_copy
+from shiftguard.models.tap import Calls
+
+
+def is_foldable(layer: nn.Module) -> bool:
+    """Subclasses, such as those with an activation inside, compute something else."""
+    if type(layer) is nn.BatchNorm2d:
+        return layer.running_var is not None
+    return type(layer) is nn.Conv2d and not nn.utils.parametrize.is_parametrized(layer)
+
+
+def folded(module: nn.Module, calls: Calls) -> nn.Module:
+    """Channels-last, with each BatchNorm merged into the convolution that `calls` shows feeds it.
+
+    The caller must compare outputs: a convolution's result may be used elsewhere too.
+    """
+    twin = structural_copy(module)
+    order = [(path, seen[0]) for path, seen in calls.items() if len(seen) == 1]
+    for (conv_path, conv_call), (norm_path, norm_call) in zip(order, order[1:], strict=False):  # noqa: RUF007
+        conv, norm = twin.get_submodule(conv_path), twin.get_submodule(norm_path)
+        if (
+            isinstance(conv, nn.Conv2d)
+            and isinstance(norm, nn.BatchNorm2d)
+            and is_foldable(conv)
+            and norm.running_mean is not None
+            and norm.running_var is not None
+            and torch.equal(conv_call.output, norm_call.input)
+        ):
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight,
+                conv.bias,
+                norm.running_mean,
+                norm.running_var,
+                norm.eps,
+                norm.weight,
+                norm.bias,
+            )
+            twin.set_submodule(norm_path, nn.Identity())
+    for layer in twin.modules():
+        if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
+            layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+    return twin

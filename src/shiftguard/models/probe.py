@@ -1,0 +1,29 @@
+"""A linear head learnt from labelled features."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from shiftguard.models.head import Head
+
+# Features are scaled to this length, so that the penalty means the same for every model.
+_LENGTH = 10.0
+
+
+def fit_probe(features: Tensor, labels: Tensor) -> Head:
+    """Logistic regression. Every class from 0 to the largest label must have a row."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    values = features.cpu().double()
+    mean = values.mean(0)
+    scale = _LENGTH / (values - mean).square().sum(1).mean().sqrt().clamp_min(1e-30)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        fit = LogisticRegression(max_iter=300).fit(((values - mean) * scale).numpy(), labels.cpu())
+    weight, bias = torch.tensor(fit.coef_) * scale, torch.tensor(fit.intercept_)
+    if len(weight) == 1:
+        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
+    return Head(weight.to(features).contiguous(), (bias - weight @ mean).to(features))

@@ -1,0 +1,1 @@
+"""Statistics on plain tensors, solved in float64."""

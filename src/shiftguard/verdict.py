@@ -1,0 +1,106 @@
+"""What the guard says about each row."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    import pandas
+
+# What a row that could not be judged shows, and in which type.
+_UNJUDGED: dict[str, tuple[Any, torch.dtype]] = {
+    "label": (-1, torch.int64),
+    "confidence": (torch.nan, torch.float32),
+    "logits": (torch.nan, torch.float32),
+    "score": (torch.inf, torch.float32),
+    "p_value": (0.0, torch.float64),
+    "unknown": (True, torch.bool),
+    "calibrated": (False, torch.bool),
+}
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One batch on its way to a verdict. `columns` cover only the rows without an error."""
+
+    sources: Sequence[str]
+    errors: Sequence[str | None]
+    texts: Sequence[str | None] | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    explanations: Sequence[Any] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """One entry for each row, in input order, on the CPU. What does not apply is None."""
+
+    source: list[str]  # a path, a file with its line, or a position
+    text: list[str | None] | None = None
+    label: Tensor | None = None  # an index into `guard.classes`, or −1 with an error
+    label_name: list[str | None] | None = None
+    confidence: Tensor | None = None
+    logits: Tensor | None = None
+    score: Tensor | None = None  # higher is more unknown
+    p_value: Tensor | None = None
+    unknown: Tensor | None = None
+    calibrated: Tensor | None = None  # false where the false-alarm promise is void
+    explanation: list[Any] | None = None  # for a flagged text, the tokens that drove its score
+    error: list[str | None] = field(default_factory=list)  # why a row could not be judged
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[Judged], names: Sequence[str], classes: Sequence[str] | None
+    ) -> "Verdict":
+        """`names` are the tensor columns that apply."""
+        errors = [error for batch in batches for error in batch.errors]
+        judged = torch.tensor([error is None for error in errors], dtype=torch.bool)
+        fields: dict[str, Any] = {}
+        for name in names:
+            fill, dtype = _UNJUDGED[name]
+            empty = torch.empty((0, len(classes or ())) if name == "logits" else (0,), dtype=dtype)
+            values = torch.cat([b.columns[name] for b in batches if b.columns] or [empty])
+            if len(values) < len(errors):
+                values = values.new_full((len(errors), *values.shape[1:]), fill).index_put_(
+                    (judged,), values
+                )
+            fields[name] = values
+        if "label" in fields and classes:
+            fields["label_name"] = [
+                classes[x] if x >= 0 else None for x in fields["label"].tolist()
+            ]
+        if any(batch.texts is not None for batch in batches):
+            fields["text"] = [x for b in batches for x in b.texts or [None] * len(b.errors)]
+        if any(batch.explanations is not None for batch in batches):
+            fields["explanation"] = [
+                x for b in batches for x in b.explanations or [None] * len(b.errors)
+            ]
+        return cls(
+            [source for batch in batches for source in batch.sources], error=errors, **fields
+        )
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def columns(self, logits: bool = False) -> dict[str, Any]:
+        """The fields that apply, as lists and NumPy arrays."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values["logits"] = list(self.logits.numpy()) if logits and self.logits is not None else None
+        return {
+            name: value.numpy() if isinstance(value, Tensor) else value
+            for name, value in values.items()
+            if value is not None
+        }
+
+    def to_pandas(self, logits: bool = False) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.columns(logits))
+
+    def __repr__(self) -> str:
+        unknown = "" if self.unknown is None else f", {int(self.unknown.sum())} unknown"
+        errors = sum(error is not None for error in self.error)
+        return f"<Verdict: {len(self)} rows{unknown}, {errors} with errors>"
