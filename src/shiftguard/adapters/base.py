@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shiftguard.detectors import Reference
+from shiftguard.errors import UnsoundError
 from shiftguard.models import Head, Inputs, Need, TappedModel
 from shiftguard.parts import Method, Registry, fitted, streaming
 from shiftguard.signals import Signals
@@ -37,7 +38,7 @@ class Feed:
 
     def may_learn(self, signals: Signals) -> Tensor:
         finite = signals.finite()
-        return finite if self.learnable is None else finite & self.learnable
+        return finite if self.learnable is None else finite & self.learnable.to(finite.device)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Adapter(Method):
 
     frozen: bool = streaming(False)  # answers without changing its state
     steps: int = streaming(0)  # batches that it has learnt from
+    has_had_company: bool = streaming(False)  # a batch of several rows has come
 
     def bind(self, model: TappedModel) -> None:
         """Refuses an unsound model with an UnsoundError, or gets ready to run it.
@@ -68,6 +70,17 @@ class Adapter(Method):
 
     def forward(self, feed: Feed) -> Signals:
         raise NotImplementedError
+
+    def is_lone_row(self, rows: int) -> bool:
+        """For methods that compare rows. A stream that starts with a single row is refused; one
+        that is left over later is not, since that would lose the verdicts before it."""
+        self.has_had_company |= rows > 1
+        if not self.has_had_company:
+            raise UnsoundError(
+                f"{self.name} compares the rows of a batch, and got a single row. Pass larger "
+                "batches, or use neo, t3a or sar."
+            )
+        return rows < 2
 
     @property
     def revision(self) -> int | None:

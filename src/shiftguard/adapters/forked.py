@@ -1,0 +1,35 @@
+"""Adapters that act inside the forward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shiftguard.adapters.base import Adapter
+from shiftguard.adapters.network import Network
+from shiftguard.models import Inputs, TappedModel
+from shiftguard.parts import Count, Fraction, fitted
+from shiftguard.signals import Signals
+
+
+class ForkAdapter(Adapter):
+    """Runs a fork of the model, which `bind` builds anew and which is never saved or copied."""
+
+    prior: Fraction = 0.0  # the share of the source's statistics in BatchNorm; 1 leaves it alone
+    min_rows: Count = 16  # the source's statistics make up for the rows that a batch lacks
+
+    rows_interact: bool = fitted(False)
+
+    def fork(self, model: TappedModel, layers: Sequence[str] = ()) -> None:
+        self.network = Network(model, layers, self.name)
+        self.rows_interact = model.rows_interact or (bool(model.batch_norms) and self.prior < 1)
+
+    def run(self, inputs: Inputs, weights: Tensor | None = None) -> Signals:
+        return self.network(inputs, weights, max(self.prior, 1 - len(inputs) / self.min_rows))
+
+    @property
+    def revision(self) -> int | None:
+        return None if self.rows_interact else super().revision
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "network"}

@@ -1,0 +1,176 @@
+"""The one loop of the gradient adapters: answer the batch, then take a step on some of its rows.
+
+A method is a choice of parameters (`trains`), a filter (`select`) and a `loss`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from shiftguard.adapters.base import Feed, State
+from shiftguard.adapters.forked import ForkAdapter
+from shiftguard.adapters.network import Scope, trained_layers
+from shiftguard.adapters.optimisers import Optimiser, direction
+from shiftguard.errors import UnsoundError
+from shiftguard.models import Inputs, TappedModel
+from shiftguard.parts import Count, Positive, streaming
+from shiftguard.signals import Signals
+
+Seed = Annotated[int, pydantic.Field(ge=0)]
+
+# A backward pass costs a little more than a forward pass. So while fewer rows than this are kept,
+# it is cheaper to answer without a graph and to run the kept rows again.
+_WORTH_A_SECOND_PASS = 0.5
+_HALF_PRECISION_SCALE = 128.0  # keeps float16 gradients from vanishing
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The rows of a batch that a step may learn from."""
+
+    adapter: "GradientAdapter"
+    weights: Tensor  # θ, as the leaf of the graph
+    batch: Inputs
+    answered: Signals  # of the whole batch at θ, with or without a graph
+    rows: Tensor  # [n]: positions in the batch, ascending
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, mask: Tensor) -> "Lesson":
+        return replace(self, rows=self.rows[mask])
+
+    @property
+    def logits(self) -> Tensor:
+        """Without a graph."""
+        return self.answered.z.detach()[self.rows]
+
+    def traced(self) -> Signals:
+        """The signals with a graph. Call it once: it may cost a pass."""
+        return self.answered[self.rows] if self.answered.z.requires_grad else self.at(self.weights)
+
+    def at(self, weights: Tensor) -> Signals:
+        if self.adapter.rows_interact:
+            return self.adapter.run(self.batch, weights)[self.rows]
+        return self.adapter.run(self.batch[self.rows], weights)
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> Tensor:
+        """The logits of altered images, with a graph if gradients are on."""
+        inputs = self.batch[self.rows]
+        weights = self.weights if torch.is_grad_enabled() else self.weights.detach()
+        return self.adapter.run(inputs.with_main(view(inputs.main)), weights).z
+
+
+class GradientAdapter(ForkAdapter):
+    needs_company: ClassVar[bool] = False  # its loss compares the rows of a batch
+
+    lr: Positive | None = None  # by default from the model and the batch size
+    optimiser: Optimiser = "sgd"
+    momentum: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.9
+    trains: Scope = "norms"
+    layers: tuple[str, ...] | None = None  # only those under these paths, which may hold a *
+    reset_every: Count | None = None  # batches
+
+    weights: Tensor | None = streaming()  # θ; None is θ₀
+    moments: State = streaming({})  # the optimiser's
+    kept: float = streaming(1.0)  # the recent share of rows that passed the filter
+
+    def bind(self, model: TappedModel) -> None:
+        self.classes = model.softmax_head(self.name).classes
+        self.fork(model, trained_layers(model, self.trains, self.layers, self.name))
+        groups = any(isinstance(layer, nn.GroupNorm) for layer in model.module.modules())
+        self.convolutional = groups or bool(model.batch_norms)
+
+    def select(self, lesson: Lesson) -> Lesson:
+        """The filter. It runs without gradients."""
+        return lesson
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        raise NotImplementedError
+
+    def default_lr(self, rows: int) -> float:
+        """The usual rates for ResNets and ViTs, scaled down for small batches."""
+        return 2.5e-4 * min(1, rows / 32) if self.convolutional else 1e-3 * min(1, rows / 64)
+
+    def forward(self, feed: Feed) -> Signals:
+        inputs = feed.inputs
+        alone = self.needs_company and self.is_lone_row(len(inputs))
+        if self.frozen or alone:
+            return self.run(inputs, self.weights)
+        weights = self.current_weights().requires_grad_()
+        if self.rows_interact:
+            with_graph = feed.learnable is None or bool(feed.learnable.all())
+        else:
+            with_graph = self.kept >= _WORTH_A_SECOND_PASS
+        signals = self.run(inputs, weights if with_graph else weights.detach())
+        lesson = self._lesson(feed, weights, signals)
+        chosen = self.select(lesson) if len(lesson) > self.needs_company else None
+        self.kept = (self.kept + len(chosen or ()) / len(inputs)) / 2
+        if chosen is not None:
+            self.learn(chosen)
+        self.count_step()
+        output = tree_map_only(Tensor, Tensor.detach, signals.output)
+        return replace(signals.map(Tensor.detach), output=output)
+
+    def _lesson(self, feed: Feed, weights: Tensor, signals: Signals) -> Lesson:
+        batch, allowed = replace(feed.inputs, keep_output=False), feed.may_learn(signals)
+        rows = allowed.nonzero()[:, 0]
+        if self.rows_interact and 0 < len(rows) < len(batch):
+            # The other rows would reach the step through the statistics.
+            batch = batch[rows]
+            signals = self.run(batch, weights)
+            rows = signals.finite().nonzero()[:, 0]
+        elif len(rows) < len(batch) and not signals.finite().all():
+            signals = signals.map(Tensor.detach)  # a NaN in the graph would spread backwards
+        return Lesson(self, weights, batch, signals, rows)
+
+    def learn(self, lesson: Lesson) -> None:
+        if len(lesson):
+            self.step(self.gradient(lambda: self.loss(lesson), lesson.weights), len(lesson.batch))
+
+    def gradient(self, loss: Callable[[], Tensor], weights: Tensor) -> Tensor:
+        scale = _HALF_PRECISION_SCALE if self.network.model.dtype == torch.float16 else 1
+        with torch.enable_grad():
+            value = loss() * scale
+        if not value.requires_grad:
+            raise UnsoundError(
+                f"{self.name} needs gradients, and none lead from this model's logits to the "
+                "layers that it trains. Remove no_grad or detach from the model, or use neo."
+            )
+        return torch.autograd.grad(value, weights)[0].div_(scale)
+
+    def step(self, gradient: Tensor, rows: int) -> None:
+        if gradient.square().sum().isfinite():
+            self.moments, ahead = direction(self.optimiser, self.moments, gradient, self.momentum)
+            self.weights = self.current_weights().sub(ahead, alpha=self.rate(rows))
+
+    def rate(self, rows: int) -> float:
+        return self.lr or self.default_lr(rows)
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.reset_every and self.steps % self.reset_every == 0:
+            self.restart()
+
+    def restart(self) -> None:
+        """Goes back to the source model in mid-stream."""
+        steps, has_had_company = self.steps, self.has_had_company
+        self.reset()
+        self.steps, self.has_had_company = steps, has_had_company
+
+    def current_weights(self) -> Tensor:
+        return self.network.source_weights() if self.weights is None else self.weights.detach()
+
+    def named_weights(self) -> dict[str, Tensor]:
+        """The trained parameters as they are now, by their names in the model."""
+        return self.network.named(self.current_weights())
+
+    def random(self, seed: int) -> np.random.Generator:
+        """This step's random numbers. They follow from its number, so there is nothing to save."""
+        return np.random.default_rng([seed, self.steps])

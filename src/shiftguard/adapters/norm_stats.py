@@ -1,0 +1,31 @@
+"""Test-time BatchNorm statistics (arXiv 2006.16971). In every layer,
+
+    mean = π·mean_source + (1 − π)·mean_batch,      and the same for the variance.
+
+Nothing is kept between batches.
+"""
+
+from shiftguard.adapters.base import Feed
+from shiftguard.adapters.forked import ForkAdapter
+from shiftguard.errors import UnsoundError
+from shiftguard.models import TappedModel
+from shiftguard.signals import Signals
+
+
+class NormStats(ForkAdapter):
+    name = "norm-stats"
+
+    def bind(self, model: TappedModel) -> None:
+        if all(layer.running_var is None for layer in model.batch_norms):
+            raise UnsoundError(
+                "norm-stats replaces the stored statistics of BatchNorm layers, and this model has "
+                "none. Use neo or nctta."
+            )
+        self.fork(model)
+
+    def forward(self, feed: Feed) -> Signals:
+        return self.run(feed.inputs)
+
+    @property
+    def revision(self) -> int | None:
+        return 0 if self.prior == 1 and not self.rows_interact else None
