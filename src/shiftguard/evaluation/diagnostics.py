@@ -1,0 +1,136 @@
+"""What a shift does to a model's features: the diagnostics of NEO (arXiv 2510.05635) and NCTTA
+(arXiv 2512.10421). Features are [rows, width], and `weight` is the head's, [classes, width]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shiftguard.errors import require
+
+
+class Likeness(NamedTuple):
+    """Of corrected features a to the clean ones h."""
+
+    cosine: float  # the mean of cos(a, h)
+    norm_gap: float  # the mean of |‖a‖ − ‖h‖|
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """shifted = clean + the global shift + the shift of the row's class + a residual"""
+
+    shares: dict[str, float]  # of the mean squared shift: "global", "class" and "residual"
+    likeness: dict[str, Likeness]  # after taking off "nothing", "global", "class" too, "centroid"
+
+
+def decompose(clean: Tensor, shifted: Tensor, labels: Tensor) -> Decomposition:
+    """The rows are the same inputs, before and after the shift."""
+    clean, shifted = _paired(clean, shifted)
+    _require_labels(clean, labels)
+    moves = shifted - clean
+    overall = moves.mean(0).expand_as(moves)
+    _, index, counts = labels.to(moves.device).unique(return_inverse=True, return_counts=True)
+    sums = moves.new_zeros(len(counts), moves.shape[1]).index_add_(0, index, moves - overall)
+    by_class = (sums / counts[:, None])[index]
+    parts = {"global": overall, "class": by_class, "residual": moves - overall - by_class}
+    total = moves.square().sum().clamp_min(torch.finfo(moves.dtype).tiny)
+    corrected = {
+        "nothing": shifted,
+        "global": shifted - overall,
+        "class": shifted - overall - by_class,
+        "centroid": shifted - shifted.mean(0),  # what NEO does, with no clean data
+    }
+    return Decomposition(
+        {name: float(part.square().sum() / total) for name, part in parts.items()},
+        {
+            name: Likeness(
+                float(F.cosine_similarity(features, clean).mean()),
+                float((features.norm(dim=1) - clean.norm(dim=1)).abs().mean()),
+            )
+            for name, features in corrected.items()
+        },
+    )
+
+
+def concentration(clean: Tensor, shifted: Tensor) -> Tensor:
+    """[width]: entry n is the share of rows that move most along one of the top n + 1 dimensions."""
+    clean, shifted = _paired(clean, shifted)
+    counts = (shifted - clean).abs().argmax(1).bincount(minlength=clean.shape[1])
+    return counts.sort(descending=True).values.cumsum(0).double() / len(clean)
+
+
+def centroid_similarity(features: Mapping[str, Tensor]) -> Tensor:
+    """[shifts, shifts]: the cosines between the shifts' mean features."""
+    centroids = F.normalize(_centroids(features), dim=1)
+    return centroids @ centroids.T
+
+
+def centroid_reuse(
+    features: Mapping[str, Tensor], labels: Mapping[str, Tensor], weight: Tensor, bias: Tensor
+) -> Tensor:
+    """[shifts, shifts]: the accuracy on the column's shift, re-centred by the row's centroid."""
+    weight = weight.detach().double()
+    biases = bias.detach() - _centroids(features) @ weight.T
+    columns = []
+    for name, rows in features.items():
+        _require_labels(rows, labels[name])
+        logits, truth = rows.double() @ weight.T, labels[name].to(rows.device)
+        columns.append(
+            torch.stack([((logits + b).argmax(1) == truth).double().mean() for b in biases])
+        )
+    return torch.stack(columns, 1)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Feature-classifier alignment distances ‖h/‖h‖ − w/‖w‖‖, from 0 to 2; √2 is orthogonal."""
+
+    true: Tensor  # [rows]: G-FCA, to the weights of the row's class
+    predicted: Tensor  # [rows]: P-FCA, to those of the predicted class
+    correct: Tensor  # [rows]
+
+    def groups(self) -> dict[str, Tensor]:
+        """The three that the paper plots. The two distances of a correct row are one."""
+        return {
+            "correct": self.true[self.correct],
+            "wrong, true class": self.true[~self.correct],
+            "wrong, predicted class": self.predicted[~self.correct],
+        }
+
+
+def alignment(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Alignment:
+    _require_labels(features, labels)
+    require(
+        labels.min() >= 0 and labels.max() < len(weight),
+        f"Labels must be indices into the head's {len(weight)} classes. Leave out the other rows.",
+    )
+    features, weight, bias = (x.detach().double() for x in (features, weight, bias))
+    labels, predicted = labels.to(features.device), F.linear(features, weight, bias).argmax(1)
+    rows, classes = F.normalize(features, dim=1), F.normalize(weight, dim=1)
+    true, guessed = ((rows - classes[x]).norm(dim=1) for x in (labels, predicted))
+    return Alignment(true, guessed, predicted == labels)
+
+
+def _centroids(features: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack([rows.detach().double().mean(0) for rows in features.values()])
+
+
+def _paired(clean: Tensor, shifted: Tensor) -> tuple[Tensor, Tensor]:
+    require(
+        clean.ndim == 2 and len(clean) and clean.shape == shifted.shape,
+        f"The features have the shapes {tuple(clean.shape)} and {tuple(shifted.shape)}. Pass "
+        "[rows, width] of the same inputs, before and after the shift.",
+    )
+    return clean.detach().double(), shifted.detach().double()
+
+
+def _require_labels(features: Tensor, labels: Tensor) -> None:
+    require(
+        len(features) and labels.shape == features.shape[:1],
+        f"There are {len(features)} rows and labels of shape {tuple(labels.shape)}. "
+        "Give one label a row.",
+    )
