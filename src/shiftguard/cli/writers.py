@@ -1,19 +1,17 @@
-"""Tables written a batch at a time, as CSV, JSON Lines or Parquet."""
+"""Tables written a batch at a time, as CSV, JSON, JSON Lines or Parquet."""
 
 import csv
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from shiftguard.errors import require
 from shiftguard.files import replacing
+from shiftguard.records import Columns, json_records, rows
 
-Columns = Mapping[str, Any]
 Write = Callable[[Columns], None]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _TEXT_COLUMNS = ("source", "text", "label_name", "explanation", "error")
@@ -22,19 +20,10 @@ _TEXT_COLUMNS = ("source", "text", "label_name", "explanation", "error")
 @contextmanager
 def table_writer(path: Path) -> Iterator[Write]:
     """The file appears, whole, only if the block succeeds."""
-    writers = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}
+    writers = {".csv": _csv, ".json": _json, ".jsonl": _json_lines, ".parquet": _parquet}
     require(path.suffix.lower() in writers, f"{path} must end in one of {', '.join(writers)}.")
     with replacing(path) as partial, writers[path.suffix.lower()](partial) as write:
         yield write
-
-
-def _rows(columns: Columns) -> Iterator[tuple[Any, ...]]:
-    def values(column: Any) -> list[Any]:
-        if isinstance(column, np.ndarray) and column.dtype == np.float32:
-            column = column.astype(str).astype(float)  # 0.1 and not 0.10000000149
-        return [x.tolist() if isinstance(x, np.ndarray | np.generic) else x for x in column]
-
-    return zip(*map(values, columns.values()), strict=True)
 
 
 def _as_cell(value: Any) -> Any:
@@ -53,7 +42,7 @@ def _csv(path: Path) -> Iterator[Write]:
         def write(columns: Columns) -> None:
             if not file.tell():
                 csv.writer(file).writerow(columns)
-            writer.writerows(map(_as_cell, row) for row in _rows(columns))
+            writer.writerows(map(_as_cell, row) for row in rows(columns))
 
         yield write
 
@@ -61,19 +50,18 @@ def _csv(path: Path) -> Iterator[Write]:
 @contextmanager
 def _json_lines(path: Path) -> Iterator[Write]:
     with path.open("w", encoding="utf-8") as file:
-
-        def write(columns: Columns) -> None:
-            for row in _rows(columns):
-                file.write(json.dumps(dict(zip(columns, map(as_json, row), strict=True))) + "\n")
-
-        yield write
+        yield lambda columns: file.writelines(f"{json.dumps(x)}\n" for x in json_records(columns))
 
 
-def as_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, list):
-        return list(map(as_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+@contextmanager
+def _json(path: Path) -> Iterator[Write]:
+    with path.open("w", encoding="utf-8") as file:
+        separators = chain(["\n"], repeat(",\n"))
+        file.write("[")
+        yield lambda columns: file.writelines(
+            next(separators) + json.dumps(record) for record in json_records(columns)
+        )
+        file.write("\n]\n")
 
 
 @contextmanager

@@ -183,12 +183,15 @@ class TappedModel:
         whole = inputs.keep_output or self.rows_interact
         parts, order = ([inputs], None) if whole else pieces.split(inputs)
         module = self.twin if plain and not inputs.keep_output else None
-        signals = Signals.concatenate([self._gather(part, needs, module) for part in parts])
+        signals = Signals.concatenate([self.gather(part, needs, module) for part in parts])
         if order is not None:
             signals = signals[order.argsort().to(self.device)]
         return pieces.merge_windows(signals, inputs)
 
-    def _gather(self, inputs: Inputs, needs: Collection[Need], module: nn.Module | None) -> Signals:
+    def gather(
+        self, inputs: Inputs, needs: Collection[Need], module: nn.Module | None = None
+    ) -> Signals:
+        """One call of the module, with what the needs read from it."""
         run = self.run(inputs, needs, module)
         if not needs:
             return run.signals

@@ -1,0 +1,50 @@
+"""An exported file is run in ONNX Runtime, and must agree with the guard."""
+
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from shiftguard.errors import require
+from shiftguard.export.graph import Graph
+from shiftguard.export.samples import sample_inputs
+
+# Neither is the size that the graph was traced at. The last takes NEO past its warm-up.
+BATCH_SIZES = (1, 16)
+TOLERANCE = 2e-3
+
+
+def require_agreement(path: Path, graph: Graph) -> None:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    pipeline = graph.pipeline
+    for rows in BATCH_SIZES:
+        inputs = sample_inputs(graph.model, rows)
+        feed = zip(graph.input_names, graph.arguments(inputs), strict=True)
+        arrays = session.run(graph.output_names, {name: x.numpy() for name, x in feed})
+        found = dict(zip(graph.output_names, map(torch.tensor, arrays), strict=True))
+
+        expected = pipeline.columns(pipeline.signals(graph.model, inputs))
+        require(expected["finite"].all(), "its outputs are not finite on random inputs")
+        if graph.adapter:
+            expected["next_state"] = graph.state()
+        if pipeline.threshold:  # a score that rounds differently may cross a calibration score
+            expected["p_value"], expected["unknown"] = pipeline.threshold(found["score"])
+        for name, values in found.items():
+            scale = pipeline.threshold.scores if name == "score" and pipeline.threshold else None
+            require(
+                _agree(values, expected[name], scale),
+                f"ONNX Runtime and PyTorch disagree on `{name}` for a batch of {rows}",
+            )
+
+
+def _agree(found: Tensor, expected: Tensor, scale: Tensor | None) -> bool:
+    """Up to rounding, which near zero is measured by the spread of `scale`."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = found.double(), expected.double()
+    floor = float(expected.abs().mean() if scale is None else scale.std())
+    return torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE * floor)
