@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import shiftguard as sg
-from shiftguard.adapters import Nctta, Tent
+from shiftguard.adapters import Eata, Nctta, Sar, T3a, Tent
 
 from helpers import oracle, oracle_model
 
@@ -66,3 +66,32 @@ def test_tent():
     model = sg.adapt(oracle_model(tensors), Tent(lr=0.05))
     assert_follows(model, tensors)
     assert_final_weights(model.adapter, tensors)
+
+
+def test_eata():
+    tensors = oracle("eata")
+    adapter = Eata(lr=0.05, similarity_limit=0.4, beta=50)
+    model = sg.adapt(oracle_model(tensors), adapter, held_out=tensors["x_source"], batch_size=16)
+    assert_follows(model, tensors)
+    assert_final_weights(model.adapter, tensors)
+    for name, value in model.adapter.network.named(model.adapter.fisher).items():
+        assert_matches(value, tensors[f"fisher.{name}"])
+
+
+def test_sar():
+    tensors = oracle("sar")
+    model = sg.adapt(oracle_model(tensors), Sar(lr=0.05, trains="norms", restart_below=0.2))
+    assert_follows(model, tensors)
+    assert_final_weights(model.adapter, tensors)
+
+
+def test_t3a():
+    tensors = oracle("t3a")
+    assert_follows(sg.adapt(oracle_model(tensors), T3a(supports=3)), tensors)
+
+
+def test_lame():
+    tensors = oracle("lame")
+    model = sg.adapt(oracle_model(tensors), "lame")
+    for t in range(3):
+        assert_matches(model(tensors[f"x.{t}"]).softmax(1), tensors[f"{t}.probs"])

@@ -1,8 +1,10 @@
 """Adapters that act inside the forward pass."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
+import pydantic
 from torch import Tensor
 
 from shiftguard.adapters.base import Adapter
@@ -11,9 +13,22 @@ from shiftguard.models import Inputs, TappedModel
 from shiftguard.parts import Count, Fraction, fitted
 from shiftguard.signals import Signals
 
+Seed = Annotated[int, pydantic.Field(ge=0)]
+
 
 class ForkAdapter(Adapter):
-    """Runs a fork of the model, which `bind` builds anew and which is never saved or copied."""
+    """Runs a fork of the model as `network`, which `bind` builds anew and nothing ever copies."""
+
+    def random(self, seed: int) -> np.random.Generator:
+        """This step's random numbers. They follow from its number, so there is nothing to save."""
+        return np.random.default_rng([seed, self.steps])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "network"}
+
+
+class BatchNormAdapter(ForkAdapter):
+    """Normalises with the batch's statistics, if the model has BatchNorm layers."""
 
     prior: Fraction = 0.0  # the share of the source's statistics in BatchNorm; 1 leaves it alone
     min_rows: Count = 16  # the source's statistics make up for the rows that a batch lacks
@@ -30,6 +45,3 @@ class ForkAdapter(Adapter):
     @property
     def revision(self) -> int | None:
         return None if self.rows_interact else super().revision
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "network"}

@@ -7,22 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
-import numpy as np
 import pydantic
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shiftguard.adapters.base import Feed, State
-from shiftguard.adapters.forked import ForkAdapter
+from shiftguard.adapters.forked import BatchNormAdapter
 from shiftguard.adapters.network import Scope, trained_layers
 from shiftguard.adapters.optimisers import Optimiser, direction
 from shiftguard.errors import UnsoundError
 from shiftguard.models import Inputs, TappedModel
 from shiftguard.parts import Count, Positive, streaming
 from shiftguard.signals import Signals
-
-Seed = Annotated[int, pydantic.Field(ge=0)]
 
 # A backward pass costs a little more than a forward pass. So while fewer rows than this are kept,
 # it is cheaper to answer without a graph and to run the kept rows again.
@@ -39,12 +36,13 @@ class Lesson:
     batch: Inputs
     answered: Signals  # of the whole batch at θ, with or without a graph
     rows: Tensor  # [n]: positions in the batch, ascending
+    emphasis: Tensor  # [n]: each row's weight in the loss, for a filter that works one out
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, mask: Tensor) -> "Lesson":
-        return replace(self, rows=self.rows[mask])
+        return replace(self, rows=self.rows[mask], emphasis=self.emphasis[mask])
 
     @property
     def logits(self) -> Tensor:
@@ -55,6 +53,7 @@ class Lesson:
         """The signals with a graph. Call it once: it may cost a pass."""
         return self.answered[self.rows] if self.answered.z.requires_grad else self.at(self.weights)
 
+    @torch.enable_grad()
     def at(self, weights: Tensor) -> Signals:
         if self.adapter.rows_interact:
             return self.adapter.run(self.batch, weights)[self.rows]
@@ -67,11 +66,11 @@ class Lesson:
         return self.adapter.run(inputs.with_main(view(inputs.main)), weights).z
 
 
-class GradientAdapter(ForkAdapter):
+class GradientAdapter(BatchNormAdapter):
     needs_company: ClassVar[bool] = False  # its loss compares the rows of a batch
 
     lr: Positive | None = None  # by default from the model and the batch size
-    optimiser: Optimiser = "sgd"
+    optimiser: Optimiser | None = None  # by default the method's own
     momentum: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.9
     trains: Scope = "norms"
     layers: tuple[str, ...] | None = None  # only those under these paths, which may hold a *
@@ -93,6 +92,9 @@ class GradientAdapter(ForkAdapter):
 
     def loss(self, lesson: Lesson) -> Tensor:
         raise NotImplementedError
+
+    def default_optimiser(self) -> Optimiser:
+        return "sgd"
 
     def default_lr(self, rows: int) -> float:
         """The usual rates for ResNets and ViTs, scaled down for small batches."""
@@ -128,7 +130,7 @@ class GradientAdapter(ForkAdapter):
             rows = signals.finite().nonzero()[:, 0]
         elif len(rows) < len(batch) and not signals.finite().all():
             signals = signals.map(Tensor.detach)  # a NaN in the graph would spread backwards
-        return Lesson(self, weights, batch, signals, rows)
+        return Lesson(self, weights, batch, signals, rows, signals.z.new_ones(len(rows)))
 
     def learn(self, lesson: Lesson) -> None:
         if len(lesson):
@@ -147,7 +149,8 @@ class GradientAdapter(ForkAdapter):
 
     def step(self, gradient: Tensor, rows: int) -> None:
         if gradient.square().sum().isfinite():
-            self.moments, ahead = direction(self.optimiser, self.moments, gradient, self.momentum)
+            optimiser = self.optimiser or self.default_optimiser()
+            self.moments, ahead = direction(optimiser, self.moments, gradient, self.momentum)
             self.weights = self.current_weights().sub(ahead, alpha=self.rate(rows))
 
     def rate(self, rows: int) -> float:
@@ -170,7 +173,3 @@ class GradientAdapter(ForkAdapter):
     def named_weights(self) -> dict[str, Tensor]:
         """The trained parameters as they are now, by their names in the model."""
         return self.network.named(self.current_weights())
-
-    def random(self, seed: int) -> np.random.Generator:
-        """This step's random numbers. They follow from its number, so there is nothing to save."""
-        return np.random.default_rng([seed, self.steps])

@@ -30,7 +30,7 @@ def fca_distance(cosine: Tensor) -> Tensor:
 
 class Nctta(GradientAdapter):
     name = "nctta"
-    optimiser: Optimiser = "nesterov"
+    optimiser: Optimiser | None = "nesterov"
     alignment: Literal["infonce", "l2", "triplet", "hinge"] = "infonce"
     rank_by: Literal["probability", "hybrid"] = "probability"
     k: Count | None = None  # by default 10 from 100 classes on, and else at most 3

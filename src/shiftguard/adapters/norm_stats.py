@@ -6,13 +6,13 @@ Nothing is kept between batches.
 """
 
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.forked import ForkAdapter
+from shiftguard.adapters.forked import BatchNormAdapter
 from shiftguard.errors import UnsoundError
 from shiftguard.models import TappedModel
 from shiftguard.signals import Signals
 
 
-class NormStats(ForkAdapter):
+class NormStats(BatchNormAdapter):
     name = "norm-stats"
 
     def bind(self, model: TappedModel) -> None:

@@ -1,0 +1,96 @@
+"""CoTTA: continual test-time domain adaptation (arXiv 2203.13591).
+
+A teacher answers, with its mean over augmented views if the source model is unsure of the batch.
+A student learns that answer; the teacher follows the student's moving mean; and a few of the
+student's weights, drawn at random, return to the source.
+
+Defaults are the paper's for CIFAR-10 below 100 classes, and for ImageNet from there on.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters.base import Feed
+from shiftguard.adapters.forked import Seed
+from shiftguard.adapters.gradient import GradientAdapter
+from shiftguard.adapters.network import Scope
+from shiftguard.adapters.optimisers import Optimiser
+from shiftguard.adapters.terms import cross_entropy, symmetric_cross_entropy
+from shiftguard.adapters.views import Views, torch_generator
+from shiftguard.models import Inputs, TappedModel
+from shiftguard.parts import Count, Fraction, streaming
+from shiftguard.signals import Signals
+
+
+class Cotta(GradientAdapter):
+    name = "cotta"
+    trains: Scope = "all"
+    augment_below: Fraction | None = None  # the source's mean confidence: 0.92, or 0.1
+    restore: Fraction | None = None  # each weight's chance at each step: 0.01, or 0.001
+    teacher_momentum: Fraction = 0.999
+    augmentations: Count = 32
+    seed: Seed = 0
+
+    teacher: Tensor | None = streaming()
+
+    def bind(self, model: TappedModel) -> None:
+        super().bind(model)
+        self.views = Views.of(model)
+
+    @property
+    def few_classes(self) -> bool:
+        return self.classes < 100
+
+    def default_optimiser(self) -> Optimiser:
+        return "adam" if self.few_classes else "sgd"
+
+    def default_lr(self, rows: int) -> float:
+        if (self.optimiser or self.default_optimiser()) == "adam":
+            # Adam at the CIFAR rate would wreck a transformer in a few steps.
+            return (1e-3 if self.convolutional else 1e-5) * min(1, rows / 64)
+        return (1e-2 if self.convolutional else 5e-3) * min(1, rows / 64)
+
+    def forward(self, feed: Feed) -> Signals:
+        if self.frozen:
+            return self.run(feed.inputs, self.teacher)
+        answer = self._teach(feed.inputs)
+        rows = feed.may_learn(answer)
+        inputs = replace(feed.inputs, keep_output=False)
+        if rows.all():
+            self._study(inputs, answer.z)
+        elif rows.any():
+            self._study(inputs[rows], self._teach(inputs[rows]).z)
+        self.count_step()
+        return answer
+
+    def _teach(self, inputs: Inputs) -> Signals:
+        signals = self.run(inputs, self.teacher)
+        if not inputs.are_images:
+            return signals
+        inputs = replace(inputs, keep_output=False)
+        source = signals if self.teacher is None else self.run(inputs)
+        usual = 0.92 if self.few_classes else 0.1
+        limit = usual if self.augment_below is None else self.augment_below
+        if source.z.softmax(1).amax(1).nanmean() >= limit:
+            return signals
+        random, total = self.random(self.seed), torch.zeros_like(signals.z)
+        images = inputs.main.to(total.device)
+        for _ in range(self.augmentations):
+            total += self.run(inputs.with_main(self.views.jittered(images, random)), self.teacher).z
+        return replace(signals, logits=total / self.augmentations)
+
+    def _study(self, inputs: Inputs, target: Tensor) -> None:
+        weights, source = self.current_weights().requires_grad_(), self.network.source_weights()
+        mismatch = cross_entropy if self.few_classes else symmetric_cross_entropy
+        gradient = self.gradient(
+            lambda: mismatch(target, self.run(inputs, weights).z).mean(), weights
+        )
+        self.step(gradient, len(inputs))
+        student, teacher = self.current_weights(), source if self.teacher is None else self.teacher
+        self.teacher = student.lerp(teacher, self.teacher_momentum)
+        chance = (0.01 if self.few_classes else 0.001) if self.restore is None else self.restore
+        generator = torch_generator(self.random(self.seed), source.device)
+        draws = torch.rand(len(source), generator=generator, device=source.device)
+        self.weights = torch.where(draws < chance, source, student)

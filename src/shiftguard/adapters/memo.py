@@ -1,0 +1,64 @@
+"""MEMO: test-time robustness via adaptation and augmentation (arXiv 2110.09506).
+
+    L = H(mean of p over AugMix views of one image)
+
+Each image gets one step from the source model, and is answered after it. Nothing is kept.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters.base import Feed
+from shiftguard.adapters.forked import Seed
+from shiftguard.adapters.gradient import GradientAdapter
+from shiftguard.adapters.network import Scope
+from shiftguard.adapters.terms import entropy
+from shiftguard.adapters.views import Views, require_images
+from shiftguard.models import Inputs, TappedModel
+from shiftguard.parts import Count, Fraction
+from shiftguard.signals import Signals
+
+
+class Memo(GradientAdapter):
+    name = "memo"
+    prior: Fraction = 16 / 17
+    min_rows: Count = 1
+    trains: Scope = "all"
+    augmentations: Count = 32
+    seed: Seed = 0
+
+    def bind(self, model: TappedModel) -> None:
+        require_images(model, self.name)
+        super().bind(model)
+        self.views = Views.of(model)
+
+    def default_lr(self, rows: int) -> float:
+        return 2.5e-4
+
+    def forward(self, feed: Feed) -> Signals:
+        inputs = replace(feed.inputs, keep_output=False).to(feed.model.device, feed.model.dtype)
+        rows = [self._answer(inputs[row]) for row in torch.arange(len(inputs))[:, None]]
+        output = feed.source.output if feed.inputs.keep_output else None
+        return replace(Signals.concatenate(rows), output=output)
+
+    def _answer(self, image: Inputs) -> Signals:
+        # No step is ever counted, so every image gets the same draw, whatever came before it.
+        views = self.views.augmix(image.main, self.augmentations, self.random(self.seed))
+        batch = image[torch.zeros(len(views), dtype=torch.long)].with_main(views)
+        weights = self.network.source_weights().requires_grad_()
+
+        def loss() -> Tensor:
+            pooled = self.run(batch, weights).z.log_softmax(1).logsumexp(0, keepdim=True)
+            return entropy(pooled).sum()
+
+        try:
+            self.step(self.gradient(loss, weights), 1)
+            return self.run(image, self.weights)
+        finally:
+            self.weights, self.moments = None, {}
+
+    @property
+    def revision(self) -> int:
+        return 1

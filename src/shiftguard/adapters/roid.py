@@ -1,0 +1,83 @@
+"""ROID: weight ensembling, diversity weighting and prior correction (arXiv 2306.00650).
+
+    v = 1 − cos(p, m) and c = −H, each scaled to 0-1 over the batch; m is the moving mean of p
+    L = (1/B)·Σ over {v ≥ mean v} of exp(3vc)·(soft likelihood ratio + consistency with a view)
+
+After each step θ moves a little back to θ₀. The answer is weighted by the batch's class prior.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shiftguard.adapters.base import Feed
+from shiftguard.adapters.forked import Seed
+from shiftguard.adapters.gradient import GradientAdapter, Lesson
+from shiftguard.adapters.optimisers import Optimiser
+from shiftguard.adapters.terms import entropy, symmetric_cross_entropy
+from shiftguard.adapters.views import Views
+from shiftguard.models import TappedModel
+from shiftguard.parts import Fraction, streaming
+from shiftguard.signals import Signals
+
+
+def _spread(values: Tensor) -> Tensor:
+    """From 0 to 1, or all 0 where they are equal."""
+    return (values - values.min()) / (values.max() - values.min()).clamp_min(1e-12)
+
+
+class Roid(GradientAdapter):
+    name = "roid"
+    needs_company = True
+    optimiser: Optimiser | None = "nesterov"
+    pull: Fraction = 0.01  # towards θ₀, after each step
+    consistency: bool = True  # applies to images only
+    prior_correction: bool = True
+    seed: Seed = 0
+
+    mean_prediction: Tensor | None = streaming()
+
+    def bind(self, model: TappedModel) -> None:
+        super().bind(model)
+        self.views = Views.of(model)
+
+    def default_lr(self, rows: int) -> float:
+        return 2.5e-4 * min(1, rows / 32)
+
+    def select(self, lesson: Lesson) -> Lesson:
+        p, past = lesson.logits.softmax(1), self.mean_prediction
+        past = torch.full_like(p[0], 1 / self.classes) if past is None else past
+        diversity = _spread(1 - F.cosine_similarity(p, past[None]))
+        emphasis = (3 * diversity * _spread(-entropy(lesson.logits))).exp() / len(lesson)
+        self.mean_prediction = 0.9 * past + 0.1 * p.mean(0)
+        return replace(lesson, emphasis=emphasis)[diversity >= diversity.mean()]
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        logits = lesson.traced().z
+        p = logits.softmax(1).clamp_max(0.99)
+        losses = -(p * (p / (1 - p) + 1e-5).log()).sum(1)
+        if self.consistency and lesson.batch.are_images:
+            view = lesson.viewed(lambda x: self.views.jittered(x, self.random(self.seed), True))
+            losses = losses + symmetric_cross_entropy(logits, view)
+        return (lesson.emphasis * losses).sum()
+
+    def learn(self, lesson: Lesson) -> None:
+        super().learn(lesson)
+        self.weights = self.current_weights().lerp(self.network.source_weights(), self.pull)
+
+    def forward(self, feed: Feed) -> Signals:
+        signals = super().forward(feed)
+        p = signals.z[signals.finite()].softmax(1)
+        if not self.prior_correction or len(p) < 2:
+            return signals
+        mean = p.mean(0)
+        smoothing = max(1 / len(p), 1 / self.classes) / mean.max()
+        prior = (mean + smoothing) / (1 + smoothing * self.classes)
+        # The factor K changes no label, and keeps the logits at their usual size.
+        return replace(signals, logits=signals.z * prior * self.classes)
+
+    @property
+    def revision(self) -> int | None:
+        return None if self.prior_correction else super().revision

@@ -1,0 +1,52 @@
+"""SAR: sharpness-aware and reliable entropy minimisation (arXiv 2302.12400).
+
+    S₁ = {H < E}        e = ρ·g / ‖g‖,  with g the gradient of mean H over S₁
+    S₂ = the rows of S₁ that still have H < E at θ + e
+
+The step takes the gradient of mean H over S₂ at θ + e. If that loss's moving mean falls very low,
+the model has collapsed, and it starts again.
+"""
+
+from torch import Tensor
+
+from shiftguard.adapters.gradient import GradientAdapter, Lesson
+from shiftguard.adapters.network import Scope
+from shiftguard.adapters.terms import entropy, is_confident
+from shiftguard.parts import NonNegative, streaming
+
+
+class Sar(GradientAdapter):
+    name = "sar"
+    trains: Scope = "lower-norms"
+    entropy_limit: NonNegative = 0.4  # E, as a share of ln K
+    rho: NonNegative = 0.05
+    # The paper's 0.2 is for 1000 classes. With few, a healthy model would stay below it.
+    restart_below: NonNegative | None = None  # by default 0.2·min(1, K / 1000)
+
+    mean_loss: float | None = streaming()
+
+    def default_lr(self, rows: int) -> float:
+        return super().default_lr(max(2, rows))
+
+    def select(self, lesson: Lesson) -> Lesson:
+        return lesson[is_confident(lesson.logits, self.entropy_limit)]
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        return entropy(lesson.traced().z).mean()
+
+    def learn(self, lesson: Lesson) -> None:
+        if not len(lesson):
+            return
+        slope = self.gradient(lambda: self.loss(lesson), lesson.weights)
+        uphill = (lesson.weights + self.rho * slope / (slope.norm() + 1e-12)).requires_grad_()
+        signals = lesson.at(uphill)
+        reliable = is_confident(signals.z, self.entropy_limit)
+        if not reliable.any():
+            return
+        gradient = self.gradient(lambda: entropy(signals.z[reliable]).mean(), uphill)
+        self.step(gradient, len(lesson.batch))
+        loss = float(entropy(signals.z[reliable]).mean())
+        self.mean_loss = loss if self.mean_loss is None else 0.9 * self.mean_loss + 0.1 * loss
+        usual = 0.2 * min(1, self.classes / 1000)
+        if self.mean_loss < (usual if self.restart_below is None else self.restart_below):
+            self.restart()
