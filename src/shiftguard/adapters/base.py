@@ -47,6 +47,7 @@ class Normal:
 
     signals: Reference
     inputs: Callable[[], Iterator[Inputs]]  # reads it again, in batches
+    calibration: Reference | None = None  # normal rows that no method is fitted on
 
 
 class Adapter(Method):

@@ -27,6 +27,8 @@ from shiftguard.models import TappedModel
 from shiftguard.parts import Count, NonNegative
 from shiftguard.signals import Signals
 
+_SAMPLE = 4096
+
 
 class Surgeon(GradientAdapter):
     name = "surgeon"
@@ -102,12 +104,19 @@ class Pruning:
             if saved.untyped_storage().data_ptr() == weight:
                 return saved
             sizes = saved.abs()
-            dropped = max(1, round((1 - share) * sizes.numel()))
-            kept = sizes > sizes.flatten().kthvalue(dropped).values
+            kept = sizes > _quantile(sizes.flatten(), 1 - share)
             return kept, saved[kept]
 
         with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
             return forward(values)
+
+
+def _quantile(values: Tensor, share: float) -> Tensor:
+    """From a sample, if there are many: sorting them all would cost more than the layer."""
+    if len(values) > _SAMPLE:
+        # A prime stride, which no channel count or image width is likely to share.
+        values = values[torch.arange(_SAMPLE, device=values.device) * 1_000_003 % len(values)]
+    return values.kthvalue(max(1, round(share * len(values)))).values
 
 
 def _unpack(packed: Any) -> Tensor:
