@@ -1,12 +1,16 @@
 """The ImageNet-C corruptions (Hendrycks and Dietterich, arXiv 1903.12261), generated on demand."""
 
+import sys
 import threading
+from functools import cache
+from importlib import import_module
 from types import ModuleType
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shiftguard.errors import ShiftguardError, extra
+from shiftguard.errors import extra
+from shiftguard.evaluation import headless
 
 CORRUPTIONS = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),
@@ -38,14 +42,15 @@ def corrupt(image: NDArray[np.uint8], name: str, severity: int, seed: int) -> ND
             np.random.set_state(state)
 
 
+@cache
 def _library() -> ModuleType:
     try:
+        import_module("cv2")
+    except ImportError:
+        sys.modules["cv2"] = headless
+    try:
         with extra("stress"):
-            import imagecorruptions
-    except ImportError as error:
-        raise ShiftguardError(
-            f"OpenCV does not load here ({error}). On a machine without a display, run "
-            "pip install --force-reinstall --no-deps opencv-python-headless"
-        ) from error
-    library: ModuleType = imagecorruptions
-    return library
+            return import_module("imagecorruptions")
+    finally:
+        if sys.modules["cv2"] is headless:  # nobody else may take it for OpenCV
+            del sys.modules["cv2"]

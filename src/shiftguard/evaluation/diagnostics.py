@@ -1,15 +1,50 @@
 """What a shift does to a model's features: the diagnostics of NEO (arXiv 2510.05635) and NCTTA
 (arXiv 2512.10421). Features are [rows, width], and `weight` is the head's, [classes, width]."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.adapters.terms import class_vectors
+from shiftguard.data import open_data
+from shiftguard.data.labels import UNLABELLED
 from shiftguard.errors import require
+from shiftguard.evaluation.accuracy import accuracy
+from shiftguard.extraction import Extraction, default_batch_size, extracted_batches
+from shiftguard.fitting import warn_of_skipped
+from shiftguard.models.loading import ModelLike, load_model
+from shiftguard.signals import plain_tensors
+
+
+class Features(NamedTuple):
+    """Labelled rows as a model's head sees them, with that head."""
+
+    features: Tensor
+    labels: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
+    """Of every labelled, usable row, in the data's order. The options are `Guard`'s for a model."""
+    tapped, extraction = load_model(model, **options), Extraction()
+    source = open_data(data, tapped.modality)
+    with plain_tensors():
+        batches = extracted_batches(tapped, source, (), default_batch_size(tapped))
+        rows = extraction.add(source, batches, wants_labels=lambda: True)
+    warn_of_skipped(extraction)
+    require(extraction.labels.present(), f"There are no usable, labelled rows in {source.name}.")
+    head = tapped.softmax_head("This diagnostic")
+    labels = extraction.labels.indices(tapped.classes or ())
+    labelled = labels != UNLABELLED
+    features = torch.cat([chunk.features for chunk in extraction.store.chunks(rows[labelled])])
+    # Copies, since further training would change the model's own.
+    weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
+    return Features(features, labels[labelled], weight, bias)
 
 
 class Likeness(NamedTuple):
@@ -57,32 +92,26 @@ def decompose(clean: Tensor, shifted: Tensor, labels: Tensor) -> Decomposition:
 
 
 def concentration(clean: Tensor, shifted: Tensor) -> Tensor:
-    """[width]: entry n is the share of rows that move most along one of the top n + 1 dimensions."""
+    """[width]: entry n is the share of rows whose largest move is in the top n + 1 dimensions."""
     clean, shifted = _paired(clean, shifted)
     counts = (shifted - clean).abs().argmax(1).bincount(minlength=clean.shape[1])
     return counts.sort(descending=True).values.cumsum(0).double() / len(clean)
 
 
-def centroid_similarity(features: Mapping[str, Tensor]) -> Tensor:
+def centroid_similarity(shifts: Iterable[Features]) -> Tensor:
     """[shifts, shifts]: the cosines between the shifts' mean features."""
-    centroids = F.normalize(_centroids(features), dim=1)
+    centroids = F.normalize(_centroids(shifts), dim=1)
     return centroids @ centroids.T
 
 
-def centroid_reuse(
-    features: Mapping[str, Tensor], labels: Mapping[str, Tensor], weight: Tensor, bias: Tensor
-) -> Tensor:
+def centroid_reuse(shifts: Collection[Features]) -> Tensor:
     """[shifts, shifts]: the accuracy on the column's shift, re-centred by the row's centroid."""
-    weight = weight.detach().double()
-    biases = bias.detach() - _centroids(features) @ weight.T
-    columns = []
-    for name, rows in features.items():
-        _require_labels(rows, labels[name])
-        logits, truth = rows.double() @ weight.T, labels[name].to(rows.device)
-        columns.append(
-            torch.stack([((logits + b).argmax(1) == truth).double().mean() for b in biases])
-        )
-    return torch.stack(columns, 1)
+    centroids, columns = _centroids(shifts), []
+    for features, labels, weight, bias in shifts:
+        logits = F.linear(features.double(), weight.double(), bias.double())
+        moves = centroids @ weight.double().T
+        columns.append([accuracy((logits - move).argmax(1) == labels) for move in moves])
+    return torch.tensor(columns, dtype=torch.float64).T
 
 
 @dataclass(frozen=True)
@@ -115,8 +144,8 @@ def alignment(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) ->
     return Alignment(true, guessed, predicted == labels)
 
 
-def _centroids(features: Mapping[str, Tensor]) -> Tensor:
-    return torch.stack([rows.detach().double().mean(0) for rows in features.values()])
+def _centroids(shifts: Iterable[Features]) -> Tensor:
+    return torch.stack([shift.features.detach().double().mean(0) for shift in shifts])
 
 
 def _paired(clean: Tensor, shifted: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from shiftguard.errors import require
 from shiftguard.evaluation import accuracy as measures
-from shiftguard.evaluation.diagnostics import Alignment, Decomposition
+from shiftguard.evaluation import diagnostics
+from shiftguard.evaluation.diagnostics import Features
 from shiftguard.evaluation.replay import UNADAPTED
 from shiftguard.evaluation.shifts import CLEAN
 from shiftguard.stats.ranks import auroc
@@ -79,9 +80,34 @@ class Refusal(NamedTuple):
 class Diagnosis:
     """What one shift does to the unadapted model's features."""
 
-    alignment: Alignment
-    decomposition: Decomposition | None  # these two need each row before and after the shift
-    concentration: Tensor | None
+    shifted: Features = field(repr=False)
+    clean: Tensor | None = field(repr=False)  # the same rows' features, if the shift was applied
+
+    @property
+    def alignment(self) -> diagnostics.Alignment:
+        return diagnostics.alignment(*self.shifted)
+
+    @property
+    def decomposition(self) -> diagnostics.Decomposition | None:
+        features, labels, _, _ = self.shifted
+        return None if self.clean is None else diagnostics.decompose(self.clean, features, labels)
+
+    @property
+    def concentration(self) -> Tensor | None:
+        features = self.shifted.features
+        return None if self.clean is None else diagnostics.concentration(self.clean, features)
+
+    def summary(self) -> dict[str, Any]:
+        groups, parts, curve = self.alignment.groups(), self.decomposition, self.concentration
+        means = {name: float(x.mean()) if len(x) else None for name, x in groups.items()}
+        if parts is None or curve is None:
+            return {"alignment": means}
+        return {
+            "alignment": means,
+            "shares": parts.shares,
+            "likeness": {name: x._asdict() for name, x in parts.likeness.items()},
+            "dimensions_for_80_percent": int((curve < 0.8).sum()) + 1,
+        }
 
 
 @dataclass(frozen=True)
@@ -93,8 +119,6 @@ class StressResult:
     outcomes: list[Outcome] = field(repr=False)
     refused: list[Refusal]
     diagnoses: dict[str, Diagnosis] = field(repr=False)  # by shift
-    centroid_similarity: Tensor = field(repr=False)  # [shifts, shifts], in the diagnoses' order
-    centroid_reuse: Tensor = field(repr=False)  # the accuracy on a column with a row's centroid
 
     @property
     def adapters(self) -> list[str]:
@@ -108,6 +132,16 @@ class StressResult:
     @property
     def shifts(self) -> list[str]:
         return list(self.diagnoses)
+
+    @property
+    def centroid_similarity(self) -> Tensor:
+        """[shifts, shifts]"""
+        return diagnostics.centroid_similarity(x.shifted for x in self.diagnoses.values())
+
+    @property
+    def centroid_reuse(self) -> Tensor:
+        """[shifts, shifts]: the accuracy on the column's shift with the row's centroid."""
+        return diagnostics.centroid_reuse([x.shifted for x in self.diagnoses.values()])
 
     def select(
         self, adapter: str | None = None, stream: str | None = None, shift: str | None = None
@@ -167,19 +201,7 @@ class StressResult:
         return settings | {
             "outcomes": self.records()[: len(self.outcomes)],
             "refused": [refusal._asdict() for refusal in self.refused],
-            "diagnoses": {name: _summary(diagnosis) for name, diagnosis in self.diagnoses.items()},
+            "diagnoses": {name: diagnosis.summary() for name, diagnosis in self.diagnoses.items()},
             "centroid_similarity": self.centroid_similarity.tolist(),
             "centroid_reuse": self.centroid_reuse.tolist(),
         }
-
-
-def _summary(diagnosis: Diagnosis) -> dict[str, Any]:
-    groups = diagnosis.alignment.groups()
-    summary: dict[str, Any] = {
-        "alignment": {name: float(x.mean()) if len(x) else None for name, x in groups.items()}
-    }
-    if diagnosis.decomposition and diagnosis.concentration is not None:
-        summary["shares"] = diagnosis.decomposition.shares
-        summary["likeness"] = {k: v._asdict() for k, v in diagnosis.decomposition.likeness.items()}
-        summary["dimensions_for_80_percent"] = int((diagnosis.concentration < 0.8).sum()) + 1
-    return summary

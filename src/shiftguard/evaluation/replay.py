@@ -53,17 +53,26 @@ class Trace:
         return max(self.meter.peak, self.shared_peak)
 
 
+@dataclass
+class Offer:
+    """An unadapted pass that is already made. An adapter is charged for it if it takes it."""
+
+    inputs: Inputs
+    signals: Signals
+    seconds: float
+    taken: bool = False
+
+
 @dataclass(eq=False)
 class SharedFeed(Feed):
-    """Hands out a pass that is already made. `has_source` then tells whom to charge for it."""
-
-    shared: tuple[Inputs, Signals] | None = None
+    offer: Offer = field(kw_only=True)
 
     @cached_property
     def source(self) -> Signals:
-        if self.shared and self.shared[0] is self.inputs and not self.needs:
-            return self.shared[1]
-        return Feed(self.model, self.inputs, self.needs).source
+        if self.inputs is not self.offer.inputs or self.needs:
+            return Feed(self.model, self.inputs, self.needs).source
+        self.offer.taken = True
+        return self.offer.signals
 
 
 class Pass(NamedTuple):
@@ -87,21 +96,23 @@ class Replay:
             for number, batch in enumerate(episode):
                 metered = len(traces[UNADAPTED].timings) < _METERED_BATCHES
                 inputs = self._inputs(batch)
-                source, seconds = self._unadapted(batch, inputs, stream.kind == "batch-of-one")
+                source = self._unadapted(batch, inputs, stream.kind == "batch-of-one", metered)
                 for name, trace in traces.items():
-                    feed = SharedFeed(self.model, inputs, shared=(inputs, source))
+                    feed = SharedFeed(self.model, inputs, offer=Offer(inputs, *source))
                     if trace.refusal is None:
-                        _step(adapters.get(name), feed, trace, number == 0, metered, seconds)
-                    if metered and feed.has_source:
+                        _step(adapters.get(name), feed, trace, number == 0, metered)
+                    if metered and feed.offer.taken:
                         trace.shared_peak = max(trace.shared_peak, self._peak(inputs))
                 advance(len(batch))
         return traces
 
     def _inputs(self, batch: Sequence[Entry]) -> Inputs:
         prepared = prepare_items(self.model, [self._item(entry) for entry in batch])
-        for (domain, position), error in zip(batch, prepared.errors, strict=True):
-            source = domain.sample.rows[position].source
-            require(not error, f"Under {domain.name}, row {source} is unusable: {error}.")
+        for entry, error in zip(batch, prepared.errors, strict=True):
+            require(
+                not error,
+                f"Under {entry.domain.name}, row {entry.row.source} is unusable: {error}.",
+            )
         assert prepared.inputs is not None
         return prepared.inputs
 
@@ -112,21 +123,21 @@ class Replay:
             self._kept_bytes -= _size(shifted)
         else:
             seed = (self.seed * 1_000_003 + position) % 2**32
-            shifted = domain.shift.apply(domain.sample.rows[position].item, seed)
+            shifted = domain.shift.apply(entry.row.item, seed)
         self._uses[entry] -= 1
-        if self._uses[entry] and self._kept_bytes < _KEPT_BYTES:
+        if self._uses[entry] > 0 and self._kept_bytes < _KEPT_BYTES:
             domain.kept[position] = shifted
             self._kept_bytes += _size(shifted)
         return domain.shift.finish(shifted)
 
     def _unadapted(
-        self, batch: Sequence[Entry], inputs: Inputs, alone: bool
+        self, batch: Sequence[Entry], inputs: Inputs, alone: bool, metered: bool
     ) -> tuple[Signals, float]:
         """Single rows are run again, since they take longer than their share of a batch."""
         if not (alone or self.model.rows_interact) and all(x in self.passes for x in batch):
             rows, seconds = zip(*map(self.passes.__getitem__, batch), strict=True)
             return Signals.concatenate(rows).to(self.model.device), sum(seconds)
-        meter = None if len(inputs) in self._peaks else MemoryMeter()
+        meter = MemoryMeter() if metered and len(inputs) not in self._peaks else None
         start = time.perf_counter()
         with meter or nullcontext():
             signals = self.model(inputs)
@@ -148,7 +159,7 @@ class Replay:
 
 
 def _step(
-    adapter: Adapter | None, feed: Feed, trace: Trace, first: bool, metered: bool, shared: float
+    adapter: Adapter | None, feed: SharedFeed, trace: Trace, first: bool, metered: bool
 ) -> None:
     try:
         with trace.meter if metered else nullcontext():
@@ -161,7 +172,7 @@ def _step(
     except ShiftguardError as error:
         trace.refusal = str(error)
     else:
-        trace.add(logits, elapsed + shared * feed.has_source)
+        trace.add(logits, elapsed + feed.offer.seconds * feed.offer.taken)
 
 
 def _size(row: Any) -> int:

@@ -44,11 +44,14 @@ class Sample:
         return self.where({at for at, digest in self.digests.items() if digest not in digests})
 
     def where(self, kept: Collection[int]) -> "Sample":
-        return replace(
-            self,
-            shuffled=[at for at in self.shuffled if at in kept],
-            whole_classes=[at for at in self.whole_classes if at in kept],
+        shuffled, whole = (
+            [at for at in x if at in kept] for x in (self.shuffled, self.whole_classes)
         )
+        rows = {at: self.rows[at] for at in (*shuffled, *whole)}
+        return replace(self, rows=rows, shuffled=shuffled, whole_classes=whole)
+
+    def first(self, rows: int) -> "Sample":
+        return replace(self, shuffled=self.shuffled[:rows]).where(self.rows)
 
     def by_class(self) -> list[list[int]]:
         """The sample's rows, or those of fewer classes where it has only a few of each."""

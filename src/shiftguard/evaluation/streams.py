@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from shiftguard.data.batch import Row
+from shiftguard.data.labels import UNLABELLED
 from shiftguard.evaluation.samples import Sample
 from shiftguard.evaluation.shifts import CLEAN, Shift
 
@@ -30,10 +32,27 @@ class Domain:
     def entries(self, positions: Sequence[int] | None = None) -> list["Entry"]:
         return [Entry(self, at) for at in positions or self.sample.shuffled]
 
+    def sorted_entries(self) -> list["Entry"]:
+        return self.entries([at for rows in self.sample.by_class() for at in rows])
+
 
 class Entry(NamedTuple):
     domain: Domain
     position: int
+
+    @property
+    def row(self) -> Row:
+        return self.domain.sample.rows[self.position]
+
+    @property
+    def label(self) -> int:
+        return int(self.domain.labels[self.position])
+
+    @property
+    def group(self) -> str | None:
+        group = self.row.group
+        missing = group is None or group != group or self.label == UNLABELLED
+        return None if missing else str(group).strip() or None
 
 
 @dataclass(frozen=True)
@@ -65,9 +84,10 @@ def plan(
 
 
 def _episodes(kind: str, domain: Domain, seed: int) -> list[list[Entry]]:
-    if kind in SKEWED:
-        classes = [domain.entries(rows) for rows in domain.sample.by_class()]
-        return classes if kind == "one-class" else [[entry for run in classes for entry in run]]
+    if kind == "class-sorted":
+        return [domain.sorted_entries()]
+    if kind == "one-class":
+        return [domain.entries(rows) for rows in domain.sample.by_class()]
     if kind == "open-set":
         assert domain.unknown is not None
         return [_shuffled(domain.entries() + domain.unknown.entries(), seed)]

@@ -2,8 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 
 from shiftguard import progress
 from shiftguard.adapters import Adapter, Normal, registry
+from shiftguard.adapters.terms import class_vectors
 from shiftguard.data import Source, open_data
 from shiftguard.data.labels import UNLABELLED, require_better_than_chance
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.evaluation import diagnostics
+from shiftguard.evaluation.diagnostics import Features
 from shiftguard.evaluation.outcomes import Diagnosis, Outcome, Refusal, StressResult
 from shiftguard.evaluation.replay import UNADAPTED, Replay, Trace
 from shiftguard.evaluation.samples import Sample, draw
 from shiftguard.evaluation.shifts import CLEAN, OwnShift, Shift, named_shifts
 from shiftguard.evaluation.streams import SKEWED, STREAMS, Domain, Entry, Stream, plan
 from shiftguard.extraction import default_batch_size, prepared_batches
-from shiftguard.fitting import Gathering, Material
+from shiftguard.fitting import Gathering
 from shiftguard.models import Inputs, TappedModel, load_model
 from shiftguard.models.loading import DeviceLike, ModelLike
 from shiftguard.signals import plain_tensors
@@ -88,24 +89,20 @@ def stress(
     with plain_tensors():
         source = open_data(data, tapped.modality)
         sample = draw(tapped, source, rows + _SPLIT_OFF * (normal is None), seed, True, of_classes)
+        for shift in made.values():  # what does not suit the data fails before the long work
+            shift.apply(sample.rows[sample.shuffled[0]].item, 0)
         fitted = {name: x for name, x in chosen.items() if normal or x.needs_held_out}
         if normal is None and (fitted or tapped.head is None):
             normal, sample = _split(sample, rows)
-        refused: list[Refusal] = []
-        if normal is not None:
-            material = _gather(tapped, normal, batch_size)
-            tapped, sample = material.model, _unseen(sample, material, warn=held_out is not None)
-            refused += _fit(fitted, material, normal, batch_size)
-        tapped.softmax_head("stress")
-        refused += _bind({k: x for k, x in chosen.items() if k not in fitted}, tapped)
-        sample = replace(sample, shuffled=sample.shuffled[:rows])
+        tapped, seen, refused = _prepare(tapped, chosen, fitted, normal, batch_size)
+        sample = _unseen(sample, seen).first(rows)
 
         functions = {name: OwnShift(tapped, x) for name, x in own.items() if callable(x)}
         applied = ({CLEAN: Shift()} if clean else {}) | made | functions
         labels = sample.indices(tapped)
         domains = [Domain(name, sample, shift, labels) for name, shift in applied.items()]
         for name, source in sources.items():
-            other = draw(tapped, source, rows, seed, True, of_classes)
+            other = _unseen(draw(tapped, source, rows, seed, True, of_classes), seen)
             domains.append(Domain(name, other, Shift(), other.indices(tapped)))
         if strangers is not None:
             other = draw(tapped, strangers, len(sample.shuffled), seed, labelled=False)
@@ -115,11 +112,12 @@ def stress(
 
         planned = list(plan(kinds, domains, batch_size, seed))
         replay = Replay(tapped, planned, seed)
-        outcomes = list(_run(replay, planned, chosen, refused))
-        name = tapped.name or type(tapped.module).__name__
-        return StressResult(
-            name, severity, seed, batch_size, outcomes, refused, *_diagnose(replay, domains)
-        )
+        if clean and tapped.own_head:
+            _require_own_labels(replay, next(plan(["single"], domains, batch_size, seed)))
+        outcomes = _run(replay, planned, chosen, refused)
+        diagnoses = _diagnose(replay, domains, skewed=set(kinds) <= set(SKEWED))
+    name = tapped.name or type(tapped.module).__name__
+    return StressResult(name, severity, seed, batch_size, outcomes, refused, diagnoses)
 
 
 def _listed(names: Any) -> Any:
@@ -160,110 +158,114 @@ def _split(sample: Sample, rows: int) -> tuple[Source, Sample]:
     return sample.source(held), sample.where(sample.rows.keys() - held)
 
 
-def _gather(model: TappedModel, normal: Source, batch_size: int) -> Material:
-    size = max(batch_size, default_batch_size(model))
-    return Gathering(normal, None, None, None, (), size, lambda model: None).run(model)
-
-
-def _unseen(sample: Sample, material: Material, warn: bool) -> Sample:
-    """Rows that a probe or an adapter has been fitted on would flatter it."""
-    unseen = sample.without({x % 2**64 for x in material.census.fitted_digests.tolist()})
-    require(unseen.shuffled, "Every row of the data is in held_out too. Keep the two apart.")
-    if warn and (seen := len(sample.shuffled) - len(unseen.shuffled)):
-        warnings.warn(f"Left out {seen} rows that are in held_out too.", stacklevel=3)
-    return unseen
-
-
-def _bind(adapters: Mapping[str, Adapter], model: TappedModel) -> Iterator[Refusal]:
+def _prepare(
+    model: TappedModel,
+    adapters: Mapping[str, Adapter],
+    fitted: Collection[str],
+    normal: Source | None,
+    batch_size: int,
+) -> tuple[TappedModel, set[int], list[Refusal]]:
+    """The model with any probe, the digests of the rows fitted on, and the adapters refused."""
+    seen, refused, data = set(), [], None
+    if normal is not None:
+        size = max(batch_size, default_batch_size(model))
+        material = Gathering(normal, None, None, None, (), size, lambda model: None).run(model)
+        model, seen = (
+            material.model,
+            set(material.census.fitted_digests.numpy().view("u8").tolist()),
+        )
+        data = Normal(material.reference, partial(_inputs, model, normal, batch_size))
+    model.softmax_head("stress")
     for name, adapter in adapters.items():
         try:
             adapter.bind(model)
+            if data and name in fitted:
+                with progress.task(f"Fitting {name}"):
+                    adapter.fit(data)
         except ShiftguardError as error:
-            yield Refusal(name, None, str(error))
+            refused.append(Refusal(name, None, str(error)))
+    return model, seen, refused
 
 
-def _fit(
-    adapters: Mapping[str, Adapter], material: Material, normal: Source, batch_size: int
-) -> Iterator[Refusal]:
-    def inputs() -> Iterator[Inputs]:
-        batches = prepared_batches(material.model, normal, batch_size)
-        return (batch.inputs for batch in batches if batch.inputs is not None)
+def _inputs(model: TappedModel, normal: Source, batch_size: int) -> Iterator[Inputs]:
+    require(normal.size, "This adapter reads held_out twice. Pass a list, not an iterator.")
+    batches = prepared_batches(model, normal, batch_size)
+    return (batch.inputs for batch in batches if batch.inputs is not None)
 
-    for name, adapter in adapters.items():
-        try:
-            with progress.task(f"Fitting {name}"):
-                adapter.bind(material.model)
-                adapter.fit(Normal(material.reference, inputs))
-        except ShiftguardError as error:
-            yield Refusal(name, None, str(error))
+
+def _unseen(sample: Sample, seen: set[int]) -> Sample:
+    """Rows that a probe or an adapter has been fitted on would flatter it."""
+    unseen = sample.without(seen)
+    require(unseen.shuffled, f"Every row of {sample.name} is in held_out too. Keep the two apart.")
+    if count := len(sample.shuffled) - len(unseen.shuffled):
+        warnings.warn(f"Left out {count} rows that repeat rows used for fitting.", stacklevel=3)
+    return unseen
+
+
+def _require_own_labels(replay: Replay, clean: Stream) -> None:
+    """This pass is kept, so the streams that follow do not pay for it again."""
+    with progress.task("Checking the labels", len(clean.entries())) as advance:
+        predicted = torch.tensor(replay.run(clean, {}, advance)[UNADAPTED].predicted)
+    classes = replay.model.softmax_head("stress").classes
+    require_better_than_chance(_labels(clean.entries()), predicted, classes)
 
 
 def _run(
     replay: Replay, streams: list[Stream], adapters: Mapping[str, Adapter], refused: list[Refusal]
-) -> Iterator[Outcome]:
+) -> list[Outcome]:
     """Adds to `refused` the adapters that cannot take a kind of stream."""
-    model = replay.model
+
+    def is_refused(name: str, kind: str) -> bool:
+        return any(x.adapter == name and x.stream in (None, kind) for x in refused)
+
+    outcomes: list[Outcome] = []
     with progress.task("Streaming", sum(len(x.entries()) for x in streams)) as advance:
         for stream in streams:
-            out = {x.adapter for x in refused if x.stream in (None, stream.kind)}
-            traces = replay.run(
-                stream, {k: x for k, x in adapters.items() if k not in out}, advance
-            )
-            refused += [Refusal(k, stream.kind, x.refusal) for k, x in traces.items() if x.refusal]
-            for x in _outcomes(stream, {k: x for k, x in traces.items() if not x.refusal}):
-                if (
-                    (x.adapter, x.shift) == (UNADAPTED, CLEAN)
-                    and model.own_head
-                    and x.stream not in SKEWED
-                ):
-                    labels = x.label[x.known]
-                    require_better_than_chance(labels, x.predicted[x.known], model.own_head.classes)
-                yield x
+            able = {name: x for name, x in adapters.items() if not is_refused(name, stream.kind)}
+            for name, trace in replay.run(stream, able, advance).items():
+                if trace.refusal:
+                    refused.append(Refusal(name, stream.kind, trace.refusal))
+                else:
+                    outcomes += _by_shift(name, stream, trace)
+    # A mean over only the shifts before a refusal could not be compared with the others'.
+    return [x for x in outcomes if not is_refused(x.adapter, x.stream)]
 
 
-def _outcomes(stream: Stream, traces: Mapping[str, Trace]) -> Iterator[Outcome]:
+def _by_shift(adapter: str, stream: Stream, trace: Trace) -> Iterator[Outcome]:
     entries, places = stream.entries(), defaultdict(list)
     for place, entry in enumerate(entries):
         places[entry.domain.name].append(place)
+    predicted = torch.tensor(trace.predicted)
+    confidence = torch.tensor(trace.confidence, dtype=torch.float64)
     for shift, some in places.items():
-        position, labels = torch.tensor(some), _labels(entries[place] for place in some)
-        groups = [_group(entries[place]) for place in some]
-        for name, trace in traces.items():
-            cost = (trace.seconds_per_row, trace.peak_bytes)
-            predicted = torch.tensor(trace.predicted)[position]
-            confidence = torch.tensor(trace.confidence, dtype=torch.float64)[position]
-            yield Outcome(
-                name, stream.kind, shift, *cost, position, labels, predicted, confidence, groups
-            )
+        yield Outcome(
+            adapter,
+            stream.kind,
+            shift,
+            trace.seconds_per_row,
+            trace.peak_bytes,
+            position=torch.tensor(some),
+            label=_labels(entries[place] for place in some),
+            predicted=predicted[some],
+            confidence=confidence[some],
+            groups=[entries[place].group for place in some],
+        )
 
 
 def _labels(entries: Iterable[Entry]) -> Tensor:
-    return torch.tensor([int(domain.labels[position]) for domain, position in entries])
+    return torch.tensor([entry.label for entry in entries])
 
 
-def _group(entry: Entry) -> str | None:
-    group = entry.domain.sample.rows[entry.position].group
-    missing = group is None or group != group or entry.domain.labels[entry.position] == UNLABELLED
-    return None if missing else str(group).strip() or None
-
-
-def _diagnose(replay: Replay, domains: list[Domain]) -> tuple[dict[str, Diagnosis], Tensor, Tensor]:
+def _diagnose(replay: Replay, domains: list[Domain], skewed: bool) -> dict[str, Diagnosis]:
     head = replay.model.softmax_head("stress")
-    weight, bias = head.weight.cpu(), head.bias.cpu()
-    features, labels, diagnoses = {}, {}, {}
+    weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
+    diagnoses: dict[str, Diagnosis] = {}
     for domain in domains:
-        entries = domain.entries()
-        if not all(entry in replay.passes for entry in entries):  # only whole classes were run
-            entries = domain.entries([at for rows in domain.sample.by_class() for at in rows])
-        rows = features[domain.name] = torch.cat(
-            [replay.passes[x].signals.features for x in entries]
-        )
-        truth = labels[domain.name] = _labels(entries)
-        paired = domains[0].name == CLEAN != domain.name and domain.sample is domains[0].sample
+        entries = domain.sorted_entries() if skewed else domain.entries()
+        features = torch.cat([replay.passes[entry].signals.features for entry in entries])
+        paired = CLEAN in diagnoses and domain.sample is domains[0].sample
         diagnoses[domain.name] = Diagnosis(
-            diagnostics.alignment(rows, truth, weight, bias),
-            diagnostics.decompose(features[CLEAN], rows, truth) if paired else None,
-            diagnostics.concentration(features[CLEAN], rows) if paired else None,
+            Features(features, _labels(entries), weight, bias),
+            diagnoses[CLEAN].shifted.features if paired else None,
         )
-    reuse = diagnostics.centroid_reuse(features, labels, weight, bias)
-    return diagnoses, diagnostics.centroid_similarity(features), reuse
+    return diagnoses

@@ -1,0 +1,330 @@
+"""The adapters' accuracy under shift, through `sg.stress`. Each adapter's cell is cached."""
+
+import dataclasses
+import statistics
+
+import timm
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import shiftguard as sg
+from shiftguard.adapters import Nctta, Neo
+from shiftguard.evaluation import diagnostics
+from shiftguard.evaluation.corruptions import CORRUPTIONS
+from shiftguard.evaluation.digits import KNOWN_DIGITS, split_digits
+from shiftguard.evaluation.outcomes import MEASURES
+
+from common import (
+    CACHE,
+    CIFAR_TRANSFORM,
+    DISTILBERT,
+    RESNET_18,
+    VIT_TINY,
+    arguments,
+    cached,
+    cifar_resnet,
+    show,
+    table,
+)
+
+FAMILIES = {
+    "Noise": CORRUPTIONS[:3],
+    "Blur": CORRUPTIONS[3:7],
+    "Weather": CORRUPTIONS[7:11],
+    "Digital": CORRUPTIONS[11:],
+}
+THREE = ("gaussian_noise", "fog", "contrast")
+FOUR = ("gaussian_noise", "defocus_blur", "fog", "contrast")
+COSTLY = ("cotta", "memo", "foa")
+
+
+class PublishedNeo(Neo):
+    """Takes no mean from normal data, even where the other adapters are given some."""
+
+    def fit(self, normal):
+        pass
+
+
+class PublishedNeoContinual(PublishedNeo, sg.adapters.NeoContinual):
+    pass
+
+
+HEAD_ONLY = {
+    "neo": PublishedNeo(),
+    "neo, with the normal mean": Neo(),
+    "neo-continual": PublishedNeoContinual(),
+    "t3a": "t3a",
+    "lame": "lame",
+}
+
+
+def named(*names):
+    return {name: name for name in names}
+
+
+def every_adapter():
+    rest = (name for name in sg.adapters.names() if name not in (*HEAD_ONLY, *COSTLY))
+    return HEAD_ONLY | named(*rest)
+
+
+@dataclasses.dataclass
+class Run:
+    """The measures of `adapters` and the unadapted model. Only those not yet cached are run."""
+
+    name: str
+    adapters: dict
+    setting: dict
+
+    def __post_init__(self):
+        def key(title):
+            return f"stress-{self.name}-{title}".replace(" ", "_")
+
+        missing = {k: x for k, x in self.adapters.items() if not (CACHE / f"{key(k)}.pt").exists()}
+        result = sg.stress(**self.setting, adapters=missing) if missing else None
+
+        def measures(title):
+            found = result.select(title)
+            return {(x.stream, x.shift): {k: getattr(x, k) for k in MEASURES} for x in found}
+
+        self.cells = {
+            title: cached(key(title), lambda title=title: measures(title))
+            for title in ("none", *self.adapters)
+        }
+        self.diagnoses = cached(key("diagnoses"), lambda: result.diagnoses)
+        for refusal in result.refused if result else ():
+            print(f"Refused {refusal.adapter}: {refusal.reason}")
+
+    def cell(self, title, shifts=None, stream="single", of="accuracy", scale=100):
+        """The mean over `shifts`, or over all but the clean data."""
+        values = [
+            measures[of]
+            for (kind, shift), measures in self.cells.get(title, {}).items()
+            if kind == stream and (shift in shifts if shifts else shift != "clean")
+        ]
+        return f"{scale * statistics.fmean(values):.1f}" if values else "refused"
+
+    def show(self, title, columns=None, extra=(("ECE", "ece"),)):
+        columns = columns or {shift: [shift] for shift in self.diagnoses}
+        rows = [
+            [
+                name,
+                *(self.cell(name, shifts) for shifts in columns.values()),
+                self.cell(name),
+                *(
+                    self.cell(name, of=x, scale=1e-6 if x == "peak_bytes" else 100)
+                    for _, x in extra
+                ),
+            ]
+            for name in self.cells
+        ]
+        show(title, ["Adapter", *columns, "Mean, shifted", *(x for x, _ in extra)], rows)
+
+
+def cifar_setting(data, **options):
+    return {
+        "model": cifar_resnet(data),
+        "preprocess": CIFAR_TRANSFORM,
+        "data": table(data, "cifar/cifar10_test", slice(3500)),
+        "held_out": table(data, "cifar/cifar10_test", slice(3500, None)),
+        "severity": 2,
+        **options,
+    }
+
+
+def imagenet_setting(data, model, **options):
+    return {
+        "model": model,
+        "data": data / "imagenet/val1k.parquet",
+        "held_out": table(data, "imagenet/train1k", slice(128)),
+        "severity": 3,
+        "clean": False,
+        **options,
+    }
+
+
+def cifar_run(data):
+    return Run("cifar", every_adapter(), cifar_setting(data, shifts="all", rows=512))
+
+
+def vit_run(data):
+    adapters = HEAD_ONLY | named("tent", "eata", "nctta")
+    return Run("vit-tiny", adapters, imagenet_setting(data, VIT_TINY, shifts=FOUR, rows=384))
+
+
+def cifar(data):
+    extra = (("ECE", "ece"), ("Peak MB", "peak_bytes"))
+    cifar_run(data).show("CIFAR-10 ResNet-20", {"Clean": ["clean"]} | FAMILIES, extra)
+
+
+def streams(data):
+    def run(name, kinds, **options):
+        return Run(f"cifar-{name}", adapters, cifar_setting(data, streams=kinds, **options))
+
+    adapters, few = every_adapter(), {"shifts": THREE, "clean": False}
+    long = run("long", ["continual", "mixed"], shifts="all", rows=128, clean=False)
+    skewed = run("skewed", ["class-sorted", "one-class"], shifts=["contrast"], rows=640)
+    lone = run("lone", "batch-of-one", shifts=["contrast"], rows=256, clean=False)
+    unknown = table(data, "cifar/cifar100_test")
+    opened = run("open", "open-set", rows=192, unknown=unknown, **few)
+    columns = {
+        "Continual": lambda x: long.cell(x, stream="continual"),
+        "Mixed": lambda x: long.cell(x, stream="mixed"),
+        "Sorted, clean": lambda x: skewed.cell(x, ["clean"], "class-sorted"),
+        "Sorted": lambda x: skewed.cell(x, stream="class-sorted"),
+        "One class, clean": lambda x: skewed.cell(x, ["clean"], "one-class"),
+        "One class": lambda x: skewed.cell(x, stream="one-class"),
+        "Batch of one": lambda x: lone.cell(x, stream="batch-of-one"),
+        "Open-set": lambda x: opened.cell(x, stream="open-set"),
+        "Its AUROC": lambda x: opened.cell(x, stream="open-set", of="auroc"),
+    }
+    rows = [[name, *(cell(name) for cell in columns.values())] for name in long.cells]
+    show("Streams, on the CIFAR-10 ResNet-20", ["Adapter", *columns], rows)
+
+
+def costly(data):
+    adapters = named("norm-stats", "tent", *COSTLY)
+    run = Run("cifar-costly", adapters, cifar_setting(data, shifts=THREE, rows=200, clean=False))
+    run.show("The costly adapters, on the CIFAR-10 ResNet-20")
+
+
+def foa(data):
+    # It takes 28 passes a batch and no gradients, so half precision serves.
+    model = timm.create_model(f"hf-hub:{VIT_TINY}", pretrained=True).bfloat16()
+    setting = imagenet_setting(data, model, shifts=THREE, rows=200, batch_size=50)
+    Run("vit-tiny-foa", {"neo": PublishedNeo(), "foa": "foa"}, setting).show("FOA, on ViT-Tiny")
+
+
+def vit(data):
+    vit_run(data).show("ViT-Tiny")
+
+
+def resnet(data):
+    adapters = HEAD_ONLY | named("norm-stats", "tent", "nctta")
+    setting = imagenet_setting(data, RESNET_18, shifts=THREE, rows=256)
+    Run("resnet-18", adapters, setting).show("ResNet-18")
+
+
+def pacs(data):
+    def domain(name):
+        columns = table(data, f"ood224/pacs_{name}")
+        return columns | {"group": columns["label_name"]}
+
+    shifted = {name: domain(name) for name in ("art_painting", "cartoon", "sketch")}
+    setting = {"model": RESNET_18, "head": "probe", "held_out": domain("photo"), "clean": False}
+    setting |= {"data": shifted["sketch"], "shifted": shifted}
+    run = Run("pacs", HEAD_ONLY | named("norm-stats", "tent", "nctta"), setting)
+    run.show("PACS", extra=(("ECE", "ece"), ("Worst class", "worst_group")))
+
+
+def text(data):
+    setting = {"model": DISTILBERT, "data": data / "text/sst2_dev.parquet", "rows": 256}
+    setting |= {"shifts": ["typos", "dropped_words"], "severity": 5}
+    adapters = named("neo", "t3a", "lame", "tent", "nctta")
+    Run("sst-2", adapters, setting).show("DistilBERT on SST-2")
+
+
+def ablation(data):
+    variants = {"tent": "tent", "nctta": "nctta", "the paper's form": Nctta.paper()}
+    variants |= {f"alpha={alpha}": Nctta(alpha=alpha) for alpha in (0, 0.5, 1)}
+    variants |= {f"k={k}": Nctta(k=k) for k in (1, 3, 10)}
+    variants |= {f"alignment={loss}": Nctta(alignment=loss) for loss in ("l2", "triplet")}
+    variants |= {"gamma=0": Nctta(gamma=0)}
+    # Each model leaves out the k that is its default.
+    small = cifar_setting(data, shifts=THREE, rows=768, clean=False, held_out=None)
+    large = imagenet_setting(data, VIT_TINY, shifts=["defocus_blur"], rows=192, held_out=None)
+    runs = [
+        Run(f"{name}-ablation", {k: x for k, x in variants.items() if k != default}, setting)
+        for name, setting, default in (("cifar", small, "k=3"), ("vit-tiny", large, "k=10"))
+    ]
+    rows = [
+        [name, *(run.cell(name if name in run.cells else "nctta") for run in runs)]
+        for name in ("none", *variants)
+    ]
+    show("NCTTA's ablation", ["Variant", "ResNet-20", "ViT-Tiny"], rows)
+
+
+def linear(weight, bias):
+    head = nn.utils.skip_init(nn.Linear, *weight.shape[::-1])
+    head.load_state_dict({"weight": weight, "bias": bias})
+    return head
+
+
+def frozen_curve(shifts, counts, draws=10):
+    """NEO's accuracy on the rows past the largest count, frozen after the first N."""
+    _, _, weight, bias = shifts[0]
+    guard = sg.Guard(linear(weight, bias), detector=None, adapter=Neo(min_rows=0))
+    hits = {count: [] for count in counts}
+    for features, labels, _, _ in shifts:
+        for seed in range(draws):
+            order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+            scored = order[max(counts) :]
+            for count in counts:
+                guard.reset()
+                guard(features[order[:count]])
+                guard.adapter.frozen = True
+                hits[count].append(guard(features[scored]).label == labels[scored])
+    return [f"{100 * torch.cat(rows).float().mean():.1f}" for rows in hits.values()]
+
+
+FREEZE_AFTER = (0, 1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def freeze(data):
+    rows = []
+    for name, run in (("ResNet-20", cifar_run(data)), ("ViT-Tiny", vit_run(data))):
+        shifts = [x.shifted for shift, x in run.diagnoses.items() if shift != "clean"]
+        rows.append([name, *frozen_curve(shifts, FREEZE_AFTER)])
+    show("NEO, frozen after N rows", ["N", *FREEZE_AFTER], rows)
+
+
+def mean_distances(alignment):
+    return [f"{x.mean():.2f}" if len(x) else "-" for x in alignment.groups().values()]
+
+
+def shift_diagnostics(data):
+    rows = []
+    for shift, diagnosis in cifar_run(data).diagnoses.items():
+        if shift in ("clean", *FOUR):
+            summary = diagnosis.summary()
+            shares = [f"{100 * x:.0f}" for x in summary.get("shares", {}).values()] or ["-"] * 3
+            dimensions = summary.get("dimensions_for_80_percent", "-")
+            rows.append([shift, *shares, dimensions, *mean_distances(diagnosis.alignment)])
+    header = ["Shift", "Global %", "Class %", "Residual %", "Dimensions for 80%"]
+    header += ["FCA, correct", "G-FCA, wrong", "P-FCA, wrong"]
+    show("What a shift does to the ResNet-20's features", header, rows)
+
+
+def training(data):
+    digits, rows = split_digits(), []
+    images, labels = digits.train
+    torch.manual_seed(0)
+    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32), nn.LayerNorm(32)
+    network = nn.Sequential(nn.Flatten(), *layers, nn.Linear(32, KNOWN_DIGITS))
+    optimiser = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=5e-3)
+    for epoch in range(101):
+        if epoch in (0, 1, 3, 10, 30, 100):
+            found = diagnostics.alignment(*diagnostics.features_of(network, digits.test))
+            accuracy = f"{100 * found.correct.float().mean():.1f}"
+            rows.append(
+                [epoch, accuracy, f"{found.true.mean():.2f}", f"{found.predicted.mean():.2f}"]
+            )
+        for batch in torch.randperm(len(labels)).split(50):
+            optimiser.zero_grad()
+            F.cross_entropy(network(images[batch]), labels[batch]).backward()
+            optimiser.step()
+    show("FCA distances over a training run", ["Epoch", "Accuracy", "G-FCA", "P-FCA"], rows)
+
+
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (
+        *(cifar, streams, costly, vit, foa, resnet, pacs, text),
+        *(ablation, freeze, shift_diagnostics, training),
+    )
+}
+
+if __name__ == "__main__":
+    given = arguments(__doc__, PARTS)
+    for part in given.only:
+        PARTS[part](given.data)
