@@ -129,8 +129,8 @@ def _show(result: "StressResult") -> None:
             lines = [[y, *(cells.get((x, y), "-") for x in adapters)] for y in result.shifts]
             display.table(["Shift", *adapters], lines)
         _show_means(result, stream, adapters)
-    for adapter, stream, reason in result.refused:
-        display.say(f"Refused {adapter}{f' in the {stream} stream' if stream else ''}: {reason}")
+    for adapter, kind, reason in result.refused:
+        display.say(f"Refused {adapter}{f' in the {kind} stream' if kind else ''}: {reason}")
 
 
 def _show_means(result: "StressResult", stream: str, adapters: list[str]) -> None:
