@@ -1,5 +1,6 @@
 """From the user's data to rows for fitting and, apart from them, rows for the threshold."""
 
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ class Census(Part):
     outliers: int
     duplicates: int
     skipped: int
-    fitted_digests: Tensor  # so that `calibrate` can leave these rows out
+    fitted_digests: Tensor  # so that no threshold or metric is later taken from these rows
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,6 @@ class Material:
     reference: Reference
     calibration: Reference
     census: Census
-    first_error: str | None
 
 
 @dataclass(frozen=True)
@@ -112,11 +112,15 @@ class Gathering:
             reference = replace(reference, outliers=_complete(view(outliers, labels)))
         duplicates = len(unique) - int(unique.sum())
         census = Census(
-            len(fitting), count, len(outliers), duplicates, extraction.skipped, digests[fitting]
+            len(fitting),
+            count,
+            len(outliers),
+            duplicates,
+            extraction.skipped,
+            digests[torch.cat([fitting, outliers])],
         )
-        return Material(
-            model, reference, _complete(view(calibration, labels)), census, extraction.first_error
-        )
+        warn_of_skipped(extraction)
+        return Material(model, reference, _complete(view(calibration, labels)), census)
 
     def _extract(
         self, model: TappedModel, source: Source | None, extraction: Extraction, labelled: bool
@@ -152,6 +156,12 @@ class Gathering:
                 + ("" if self.train else ", and as many fit the detector")
                 + ". Add data, raise false_alarms or lower certainty.",
             )
+
+
+def warn_of_skipped(extraction: Extraction) -> None:
+    if extraction.skipped:
+        count, first = extraction.skipped, extraction.first_error
+        warnings.warn(f"Left out {count} unusable rows. The first is {first}.", stacklevel=3)
 
 
 def _classifies(model: TappedModel) -> bool:

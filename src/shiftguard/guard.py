@@ -2,25 +2,21 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from shiftguard import adapters, detectors, progress, saving
-from shiftguard.adapters import Adapter, Normal
+from shiftguard.adapters import Adapter, Feed, Normal
+from shiftguard.calibration.drift import DriftMonitor
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.data import Source, open_data
-from shiftguard.detectors import Detector, Reference
+from shiftguard.detectors import Detector
+from shiftguard.detectors.watching import lookout_for, monitor_for
 from shiftguard.errors import require
 from shiftguard.extraction import (
-    Extraction,
     default_batch_size,
-    extract,
-    first_occurrences,
     prepared_batches,
 )
 from shiftguard.fitting import Gathering
@@ -31,6 +27,7 @@ from shiftguard.models.preprocessing import Prepared
 from shiftguard.models.record import ModelRecord
 from shiftguard.parts import Part
 from shiftguard.pipeline import Pipeline
+from shiftguard.recalibration import recalibrate
 from shiftguard.signals import Signals, plain_tensors
 from shiftguard.verdict import Judged, Verdict
 
@@ -110,6 +107,11 @@ class Guard:
         return self.pipeline.adapter
 
     @property
+    def drift(self) -> DriftMonitor | None:
+        """The stream's monitor, once the guard is fitted with a detector or the safe adapter."""
+        return self.pipeline.monitor
+
+    @property
     def classes(self) -> list[str] | None:
         return self.model.classes
 
@@ -151,11 +153,13 @@ class Guard:
                 check,
             ).run(self.model)
             new.census = material.census
-            _warn_of_skipped(material.census.skipped, material.first_error)
             if detector:
                 with progress.task(f"Fitting {detector.name}"):
                     detector.fit(material.reference)
                     new.threshold = Threshold.fit(material.calibration.map(detector), new.promise)
+                    if not new.adapter_watches:
+                        new.lookout = material.reference.shared(lookout_for)
+                        new.drift = monitor_for(material.calibration, new.lookout, detector)
             if adapter:
                 adapter.fit(Normal(material.reference, lambda: self._inputs(source)))
         with self._lock:
@@ -165,34 +169,8 @@ class Guard:
     def calibrate(self, held_out: Any) -> Self:
         """Sets the threshold again, on normal data scored through the frozen adapter."""
         self.require_fitted()
-        pipeline, source = self.pipeline, self._open(held_out)
-        detector, census, promise = pipeline.detector, pipeline.census, pipeline.promise
-        require(detector, "A guard without a detector has no threshold to calibrate.")
-        assert detector is not None and census is not None
-
-        def require_enough(rows: int | None, detail: str = "") -> None:
-            require(
-                rows is None or rows >= promise.rows_needed,
-                f"There are {rows} rows{detail}, and promising {promise} needs "
-                f"{promise.rows_needed}. Add data, raise false_alarms or lower certainty.",
-            )
-
-        require_enough(source.size)
-        with self._lock, plain_tensors(), self._frozen():
-            extraction = Extraction()
-            prepared = prepared_batches(self.model, source, pipeline.batch_size)
-            rows = extraction.add(source, (extract(x, self._signals_of) for x in prepared))
-            digests = extraction.digests
-            new = first_occurrences(digests) & ~torch.isin(digests, census.fitted_digests.cpu())
-            rows = rows[new]
-            require_enough(len(rows), " besides duplicates, unusable rows and those used by fit")
-            _warn_of_skipped(extraction.skipped, extraction.first_error)
-            labels, device = extraction.predictions[rows], self.model.device
-            data = Reference(
-                extraction.store, rows, labels, rows >= 0, self.model.head, device=device
-            )
-            pipeline.threshold = Threshold.fit(data.map(detector), promise)
-            pipeline.calibrated_revision = self.adapter.revision if self.adapter else 0
+        with self._lock, plain_tensors():
+            recalibrate(self.pipeline, self.model, self._open(held_out), self._get_ready)
         return self
 
     def __call__(self, inputs: Any) -> Verdict:
@@ -206,13 +184,13 @@ class Guard:
     def signals(self, inputs: Inputs) -> Signals:
         """The adapted model's signals for one batch of finite inputs."""
         with self._running(inputs):
-            return self.pipeline.signals(self.model, inputs)
+            return self.pipeline.signals(Feed(self.model, inputs, self.pipeline.needs(self.model)))
 
     def reset(self) -> None:
         """Forgets the stream: the adapter's state and the drift monitor's."""
         with self._lock:
-            if self.adapter:
-                self.adapter.reset()
+            for part in filter(None, (self.adapter, self.drift)):
+                part.reset()
             if self.pipeline.calibrated_revision != 0:  # the state that it was set for is gone
                 self.pipeline.calibrated_revision = None
             self._bound_to = None
@@ -262,36 +240,28 @@ class Guard:
 
     def _judge(self, prepared: Prepared) -> Judged:
         with self._running(prepared.inputs):
-            return self.pipeline.judge(self.model, prepared)
-
-    def _signals_of(self, prepared: Prepared) -> Signals:
-        assert prepared.inputs is not None
-        return self.signals(prepared.inputs)
+            judged = self.pipeline.judge(self.model, prepared)
+            with self._lock:
+                return self.pipeline.watch(judged)
 
     def _verdict(self, batches: list[Judged]) -> Verdict:
         return Verdict.of(batches, self.pipeline.column_names(self.model), self.classes)
 
+    def _get_ready(self, inputs: Inputs) -> None:
+        with self._lock:
+            if self._bound_to is not self.model:
+                self.model.trace(inputs)
+                if self.adapter:
+                    self.adapter.bind(self.model)
+                self._bound_to = self.model
+
     @contextmanager
     def _running(self, inputs: Inputs | None) -> Iterator[None]:
         """Without an adapter, threads run the model side by side."""
-        with plain_tensors():
-            if self._bound_to is not self.model and inputs is not None:
-                with self._lock:
-                    self.model.trace(inputs)
-                    if self.adapter and self._bound_to is not self.model:
-                        self.adapter.bind(self.model)
-                    self._bound_to = self.model
-            with self._lock if self.adapter else nullcontext():
-                yield
-
-    @contextmanager
-    def _frozen(self) -> Iterator[None]:
-        adapter = self.adapter or Adapter()
-        was_frozen, adapter.frozen = adapter.frozen, True
-        try:
+        with plain_tensors(), self._lock if self.adapter else nullcontext():
+            if inputs is not None:
+                self._get_ready(inputs)
             yield
-        finally:
-            adapter.frozen = was_frozen
 
 
 def load(
@@ -308,8 +278,3 @@ def load(
         guard = Guard.__new__(Guard)
         guard.__setstate__({"model": tapped, "pipeline": saved.pipeline.to(tapped.device)})
     return guard
-
-
-def _warn_of_skipped(count: int, first: str | None) -> None:
-    if count:
-        warnings.warn(f"Left out {count} unusable rows. The first is {first}.", stacklevel=3)

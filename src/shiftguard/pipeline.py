@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from shiftguard.adapters import Adapter, Feed
+from shiftguard.adapters.sampling import sampled
+from shiftguard.calibration.drift import DriftMonitor
+from shiftguard.calibration.lookout import Lookout
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.detectors import Detector
 from shiftguard.explanation import Token, top_tokens
 from shiftguard.extraction import NOT_FINITE
 from shiftguard.fitting import Census
-from shiftguard.models import Inputs, Need, TappedModel
+from shiftguard.models import Need, TappedModel
 from shiftguard.models.preprocessing import Prepared, with_errors
 from shiftguard.parts import Part, fitted
 from shiftguard.signals import Signals
@@ -29,7 +32,18 @@ class Pipeline(Part):
 
     threshold: Threshold | None = fitted()
     census: Census | None = fitted()
+    lookout: Lookout | None = fitted()
+    drift: DriftMonitor | None = fitted()
     calibrated_revision: int | None = fitted(0)  # of the adapter, when the threshold was set
+
+    @property
+    def adapter_watches(self) -> bool:
+        """The safe adapter has a monitor of its own, since it must work without a guard too."""
+        return hasattr(self.adapter, "drift")
+
+    @property
+    def monitor(self) -> DriftMonitor | None:
+        return getattr(self.adapter, "drift", self.drift)
 
     def needs(self, model: TappedModel) -> Collection[Need]:
         return self.detector.needs(model) if self.detector else ()
@@ -41,8 +55,7 @@ class Pipeline(Part):
             names += [] if multi_label else ["label", "confidence"]
         return names + (["score", "p_value", "unknown", "calibrated"] if self.detector else [])
 
-    def signals(self, model: TappedModel, inputs: Inputs) -> Signals:
-        feed = Feed(model, inputs, self.needs(model))
+    def signals(self, feed: Feed) -> Signals:
         if self.adapter is None:
             return feed.source
         signals: Signals = self.adapter(feed)
@@ -57,8 +70,11 @@ class Pipeline(Part):
         explanations: list[list[Token] | None] | None = [None] * len(batch) if explained else None
         if prepared.inputs is None:
             return Judged(batch.sources, errors, texts, explanations=explanations)
-        signals = self.signals(model, prepared.inputs)
-        columns = {name: x.cpu() for name, x in self.columns(signals).items()}
+        feed = Feed(model, prepared.inputs, self.needs(model))
+        signals = self.signals(feed)
+        columns = self.columns(signals)
+        observed = self._observe(feed, signals, columns)
+        columns = {name: column.cpu() for name, column in columns.items()}
         finite = columns.pop("finite")
         if explanations is not None:
             explanations = self._explain(prepared, signals, columns["unknown"] & finite)
@@ -69,7 +85,31 @@ class Pipeline(Part):
         if not finite.all():
             errors = with_errors(errors, ~finite, NOT_FINITE)
             columns = {name: column[finite] for name, column in columns.items()}
-        return Judged(batch.sources, errors, texts, columns, explanations)
+        return Judged(batch.sources, errors, texts, columns, explanations, observed)
+
+    def watch(self, judged: Judged) -> Judged:
+        """Shows a batch to the drift monitor. Unlike `judge`, it must see the batches in order."""
+        if self.drift is None or judged.observed is None:
+            return judged
+        drifted = self.drift.update(judged.observed, len(judged.errors))
+        calibrated = judged.columns["calibrated"]
+        if len(drifted) != len(calibrated):  # only a sample was observed
+            drifted = torch.tensor(self.drift.ongoing)
+        return replace(judged, columns=judged.columns | {"calibrated": calibrated & ~drifted})
+
+    def _observe(self, feed: Feed, signals: Signals, columns: dict[str, Tensor]) -> Tensor | None:
+        """The monitor watches the unadapted model, or a cure would look like the drift's end."""
+        if self.drift is None or self.lookout is None or self.detector is None:
+            return None
+        score = columns["score"]
+        if self.adapter:
+            sample = sampled(feed, self.drift.rows)
+            if sample is None:
+                return torch.empty(0, 0)
+            feed = sample
+            signals, score = feed.source, self.detector(feed.source)
+        observed: Tensor = self.lookout(signals, score, feed.inputs)
+        return observed[signals.finite() & ~score.isnan()].cpu()
 
     def _explain(
         self, prepared: Prepared, signals: Signals, flagged: Tensor

@@ -32,6 +32,7 @@ class Judged:
     texts: Sequence[str | None] | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
     explanations: Sequence[Any] | None = None
+    observed: Tensor | None = None  # what the drift monitor has yet to see of those rows
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from shiftguard.cli import check, demo, fit
+from shiftguard.cli import check, compare, demo, export, fit, serve, stress
 from shiftguard.errors import ShiftguardError
 
 app = typer.Typer(
@@ -15,7 +15,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, fit.fit, check.check):
+for command in (
+    demo.demo,
+    fit.fit,
+    check.check,
+    compare.compare,
+    stress.stress,
+    export.export,
+    serve.serve,
+):
     app.command()(command)
 
 

@@ -41,6 +41,8 @@ def summarise(guard: Guard, tally: Tally) -> None:
         facts.append(("On normal data", guard.pipeline.promise))
     else:
         display.say(f"Labelled {tally.rows:,} inputs", "bold")
+    if guard.drift:
+        facts.append(("Drift", guard.drift))
     if tally.uncalibrated:
         facts.append(
             ("Outside that promise", f"{tally.uncalibrated:,} rows, by drift or adaptation")

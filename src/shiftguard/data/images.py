@@ -14,9 +14,9 @@ from shiftguard.errors import ShiftguardError, first_line, require
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 100  # resizing the short side of a sliver would make it enormous
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
-    suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS
+    suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS
 ) | {".heic", ".heif"}  # phone photos must show up as unreadable rows, not vanish as stray files
 
 
@@ -30,12 +30,12 @@ def decode(item: object, at_least: int | None = None) -> Image.Image:
         if isinstance(item, Image.Image):
             return _upright_rgb(item)
         file = io.BytesIO(item) if isinstance(item, bytes) else str(item)
-        with Image.open(file, formats=_FORMATS) as image:
+        with Image.open(file, formats=FORMATS) as image:
             return _upright_rgb(image, at_least)
     except ShiftguardError:
         raise
     except UnidentifiedImageError as error:
-        raise ShiftguardError(f"not an image in a known format ({', '.join(_FORMATS)})") from error
+        raise ShiftguardError(f"not an image in a known format ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders fail in many ways on damaged files
         raise ShiftguardError(f"unreadable image: {first_line(error)}") from error
 

@@ -54,10 +54,12 @@ def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         sample = file.read(_ENCODING_SAMPLE)
     found = chardet.detect(
-        sample, max_bytes=_ENCODING_SAMPLE, encoding_era=chardet.EncodingEra.MODERN_WEB
+        sample,
+        max_bytes=_ENCODING_SAMPLE,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["utf-7"],  # plain text can look like it
     )["encoding"]
-    require(found, f"{path} is not a text file. Check the path and its extension.")
-    return "utf-8" if found == "ascii" else str(found)
+    return "utf-8" if found in (None, "ascii") else str(found)
 
 
 @contextmanager
@@ -99,7 +101,9 @@ def _cells(file: TextIO, columns: Columns) -> Records:
     line = skipped + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
+            # Files that were joined repeat their header.
+            repeated = len(header) > 1 and [cell.strip() for cell in cells] == header
+            if any(map(str.strip, cells)) and not repeated:
                 require(
                     not any(map(str.strip, cells[len(header) :])),
                     f"{file.name}, line {line}, has {len(cells)} cells under a header of "

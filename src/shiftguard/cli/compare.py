@@ -1,0 +1,72 @@
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shiftguard.cli import options
+
+
+def compare(
+    model: options.Model,
+    held_out: options.HeldOut,
+    unknown: Annotated[list[Path], Option(help="Inputs that should be flagged. May be repeated.")],
+    known: Annotated[
+        Path | None, Option(help="Normal inputs to measure on. By default, half of HELD_OUT.")
+    ] = None,
+    train: options.Train = None,
+    outliers: options.Outliers = None,
+    detector: Annotated[
+        list[str] | None, Option(help="Only these detectors. May be repeated.")
+    ] = None,
+    extra_passes: Annotated[
+        bool, Option("--extra-passes", help="Add the detectors that run the model again.")
+    ] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="All figures: .csv, .json, .jsonl or .parquet.")
+    ] = None,
+    false_alarms: options.FalseAlarms = 0.05,
+    certainty: options.Certainty = 0.9,
+    head: options.HeadPath = None,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    input_column: options.InputColumn = None,
+    label_column: options.LabelColumn = None,
+    labels: options.UseLabels = True,
+    encoding: options.Encoding = None,
+) -> None:
+    """Rank the detectors on your own known and unknown data."""
+    from shiftguard import progress
+    from shiftguard.cli import display
+    from shiftguard.cli.writers import table_writer
+    from shiftguard.evaluation import comparison
+
+    options.require_apart(output, [held_out, known, train, outliers, *unknown])
+    read = options.reader(input_column, label_column, labels, encoding)
+    read_unlabelled = options.reader(input_column, None, False, encoding)
+    distinct = len({path.stem for path in unknown}) == len(unknown)
+    with table_writer(output) if output else nullcontext() as write, progress.showing():
+        result = comparison.compare(
+            **options.model_arguments(model),
+            held_out=read(held_out),
+            unknown={x.stem if distinct else str(x): read_unlabelled(x) for x in unknown},
+            known=read_unlabelled(known),
+            train=read(train),
+            outliers=read_unlabelled(outliers),
+            detectors=detector or None,
+            extra_passes=extra_passes,
+            false_alarms=false_alarms,
+            certainty=certainty,
+            head=head,
+            device=device,
+            batch_size=batch_size,
+        )
+        if write:
+            records = result.records()
+            write({name: [record[name] for record in records] for name in records[0]})
+    display.say(result.answer(), "bold")
+    display.table(*result.table())
+    display.say(f"Caught: unknown inputs flagged, while promising {result.promise}.", "dim")
+    display.facts((f"Not run: {name}", reason) for name, reason in result.refused.items())
+    if output:
+        display.say(f"Wrote {output}")

@@ -1,0 +1,51 @@
+"""ViM: a virtual logit from the residual to the principal subspace (Wang et al., arXiv 2203.10807).
+
+o = −W⁺b        r = ‖Rᵀ(h − o)‖, with R the minor eigenvectors of E[(h − o)(h − o)ᵀ]
+s = a·r − LSE(z)        a = mean top logit / mean r, over normal rows
+"""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from shiftguard.detectors.base import Detector
+from shiftguard.detectors.reference import Reference
+from shiftguard.errors import UnsoundError
+from shiftguard.parts import Count, fitted
+from shiftguard.signals import Signals
+
+_SCALE_ROWS = 10_000  # for a, a ratio of two means
+
+
+class ViM(Detector):
+    name = "vim"
+    dimensions: Count | None = None  # of the principal subspace; half the width or rows by default
+
+    origin: Tensor = fitted()
+    minor_axes: Tensor = fitted()
+    scale: Tensor = fitted()
+
+    def fit(self, data: Reference) -> Self:
+        head, stats = data.linear_head(), data.moments()
+        rank = min(len(stats.mean), len(data))
+        kept = self.dimensions or rank // 2
+        if kept >= rank:
+            raise UnsoundError(f"vim's dimensions must be below {rank}, the rank of the features.")
+        origin = -torch.linalg.pinv(head.weight.double()) @ head.bias.double()
+        offset = stats.mean - origin
+        axes = torch.linalg.eigh(stats.total + offset.outer(offset)).eigenvectors
+        self.origin = origin.to(head.weight.dtype)
+        self.minor_axes = axes[:, : len(axes) - kept].to(head.weight.dtype).contiguous()
+        sample = data.sample(_SCALE_ROWS)
+        top_logit = sample.map(lambda signals: signals.z.amax(1)).mean()
+        if top_logit <= 0:
+            raise UnsoundError("vim needs a top logit that is positive on average. Choose auto.")
+        self.scale = top_logit / sample.map(self._residual).mean().clamp_min(1e-12)
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        return self.scale * self._residual(signals) - signals.z.logsumexp(1)
+
+    def _residual(self, signals: Signals) -> Tensor:
+        return ((signals.features - self.origin) @ self.minor_axes).square().sum(1).sqrt()
