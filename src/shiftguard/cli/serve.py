@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shiftguard.cli import options
+
+_LIMITS = "Limits"
+
+
+def serve(
+    guard: options.GuardFolder,
+    host: Annotated[
+        str, Option(help="Any but loopback needs a token in SHIFTGUARD_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    state: Annotated[
+        Path | None, Option(help="The folder for the stream's state. By default, GUARD/streams.")
+    ] = None,
+    model: options.OwnModel = None,
+    device: options.Device = None,
+    max_megabytes: Annotated[
+        int, Option(min=1, help="Of one request's body.", rich_help_panel=_LIMITS)
+    ] = 16,
+    max_megapixels: Annotated[
+        int, Option(min=1, help="Of one request's images together.", rich_help_panel=_LIMITS)
+    ] = 80,
+    max_queue: Annotated[
+        int, Option(min=1, help="Requests under way at once.", rich_help_panel=_LIMITS)
+    ] = 128,
+) -> None:
+    """Answer HTTP requests with a saved guard's verdicts."""
+    from shiftguard import serving
+    from shiftguard.cli import display
+
+    token = os.environ.get("SHIFTGUARD_TOKEN")
+    limits = serving.Limits(
+        body_bytes=max_megabytes * 2**20, pixels=max_megapixels * 10**6, queue=max_queue
+    )
+    with serving.listen(host, port, token) as listener:
+        loaded = options.open_guard(guard, model, device)
+        folder = serving.StateFolder(state or guard / "streams", loaded)
+        app = serving.create_app(loaded, token=token, limits=limits, state=folder)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        display.say(f"Serving {guard} at {address}", "bold")
+        display.facts(
+            [
+                ("Verdicts", f"POST {address}/check"),
+                ("API", f"{address}/docs"),
+                ("Stream", f"{'resumed from' if folder.resumed else 'new, kept in'} {folder.path}"),
+            ]
+        )
+        serving.run(app, listener)

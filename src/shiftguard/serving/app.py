@@ -1,0 +1,135 @@
+"""The routes, and who may use them."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import pydantic
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from shiftguard.errors import ShiftguardError
+from shiftguard.guard import Guard
+from shiftguard.serving.listening import is_loopback
+from shiftguard.serving.requests import Limits, Reader
+from shiftguard.serving.service import Service
+from shiftguard.serving.state import StateFolder
+
+
+class RowVerdict(pydantic.BaseModel):
+    """Fields that do not apply to this guard are left out."""
+
+    label: int | None = None
+    label_name: str | None = None
+    confidence: float | None = None
+    logits: list[float | None] | None = None
+    score: float | None = pydantic.Field(None, description="Higher is more unknown.")
+    p_value: float | None = None
+    unknown: bool | None = None
+    calibrated: bool | None = pydantic.Field(None, description="False where the promise is void.")
+    explanation: list[dict[str, Any]] | None = None
+    error: str | None = pydantic.Field(description="Why the row could not be judged.")
+
+
+class Verdicts(pydantic.BaseModel):
+    verdicts: list[RowVerdict]
+    drift: dict[str, Any] | None
+
+
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    408: {"description": "The body came too slowly."},
+    413: {"description": "Too many bytes, rows, pixels or characters."},
+    415: {"description": "Another Content-Type is needed."},
+    503: {"description": "The queue is full."},
+}
+
+
+def create_app(
+    guard: Guard,
+    *,
+    token: str | None = None,
+    limits: Limits | None = None,
+    state: StateFolder | None = None,
+) -> FastAPI:
+    """Without a token, it answers only requests that are addressed to loopback."""
+    guard.require_fitted()
+    reader = Reader(guard.model, limits or Limits())
+    service = Service(guard, reader.limits.queue, state)
+    guarded = APIRouter(dependencies=[_bearing(token) if token else Depends(_require_local)])
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with service.running():
+            yield
+
+    app = FastAPI(title="shiftguard", version=version("shiftguard"), lifespan=lifespan)
+
+    @guarded.post(
+        "/check", response_model=Verdicts, responses=_REFUSALS, openapi_extra=reader.openapi()
+    )
+    async def check(request: Request, logits: bool = False) -> Response:
+        """One verdict for each input, in order."""
+        status = 500
+        try:
+            with service.metrics.seconds.time(), service.admitted():
+                verdicts = await service.verdicts(await reader.rows(request), logits)
+            status = 200
+        except HTTPException as refusal:
+            status = refusal.status_code
+            raise
+        except ShiftguardError as error:
+            raise HTTPException(status := 422, str(error)) from None
+        finally:
+            service.metrics.requests.labels(status).inc()
+        return JSONResponse({"verdicts": verdicts, "drift": service.drift})
+
+    @guarded.get("/drift")
+    async def drift() -> dict[str, Any] | None:
+        """The drift monitor's status, or null if the guard has none."""
+        return service.drift
+
+    @guarded.delete("/stream", status_code=204)
+    def reset() -> None:
+        """Forgets the stream: the drift alarm, and what the adapter has learnt."""
+        service.reset()
+
+    @guarded.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Needs no token."""
+        if not service.alive:
+            raise HTTPException(503, "The model's thread has stopped. Restart the server.")
+        return {"status": "ok"}
+
+    app.include_router(guarded)
+    return app
+
+
+def _bearing(token: str) -> Any:
+    async def require_token(
+        given: Annotated[
+            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
+        ],
+    ) -> None:
+        if given is None or not secrets.compare_digest(given.credentials.encode(), token.encode()):
+            detail = "Send the server's token: Authorization: Bearer TOKEN."
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+    return Depends(require_token)
+
+
+async def _require_local(request: Request) -> None:
+    """A web page can point a name of its own at 127.0.0.1; its requests then carry that name."""
+    host = request.headers.get("host", "").lower()
+    if not is_loopback(host[1:].partition("]")[0] if host[:1] == "[" else host.partition(":")[0]):
+        raise HTTPException(
+            403, "Without a token, only localhost is served. Start it with SHIFTGUARD_TOKEN set."
+        )

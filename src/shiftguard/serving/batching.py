@@ -1,0 +1,90 @@
+"""One thread runs the model, on as many waiting requests at once as fill a batch."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from shiftguard.verdict import Verdict
+
+# Clients that were just answered are about to ask again. Waiting for them fills the next batch,
+# and may take this share of the last batch's time.
+_PATIENCE = 0.1
+_LONGEST_WAIT = 0.02
+_IDLE_SECONDS = 1.0
+
+Answer = tuple[Verdict, slice]  # the verdict of a whole batch, and one request's rows in it
+
+
+@dataclass
+class _Job:
+    rows: list[Any]
+    answer: Future[Answer] = field(default_factory=Future)
+
+
+class Batcher:
+    """`between` is called after each batch, and every second while there is none."""
+
+    def __init__(
+        self, judge: Callable[[list[Any]], Verdict], batch_size: int, between: Callable[[], None]
+    ) -> None:
+        self._judge, self._batch_size, self._between = judge, batch_size, between
+        self._waiting: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._stopping = False
+        self.thread = threading.Thread(target=self._work, name="shiftguard-model", daemon=True)
+
+    def submit(self, rows: list[Any]) -> Future[Answer]:
+        with self._changed:
+            self._waiting.append(job := _Job(rows))
+            self._changed.notify()
+        return job.answer
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self.thread.join()
+
+    def _work(self) -> None:
+        clients, patience = 0, 0.0
+        while not self._stopping:
+            jobs = self._take(clients, patience)
+            started, clients = time.monotonic(), len(jobs)
+            self._answer(jobs)
+            patience = min(_PATIENCE * (time.monotonic() - started), _LONGEST_WAIT)
+            clients += len(self._waiting)
+            self._between()
+
+    def _take(self, clients: int, patience: float) -> list[_Job]:
+        def enough() -> bool:
+            rows = sum(len(job.rows) for job in self._waiting)
+            return len(self._waiting) >= clients or rows >= self._batch_size
+
+        with self._changed:
+            self._changed.wait_for(enough, patience)
+            self._changed.wait_for(lambda: self._waiting or self._stopping, _IDLE_SECONDS)
+            totals = accumulate(len(job.rows) for job in self._waiting)
+            count = sum(total <= self._batch_size for total in totals) or len(self._waiting) > 0
+            jobs = [self._waiting.popleft() for _ in range(count)]
+        return [job for job in jobs if job.answer.set_running_or_notify_cancel()]
+
+    def _answer(self, jobs: list[_Job]) -> None:
+        if not jobs:
+            return
+        try:
+            verdict = self._judge([row for job in jobs for row in job.rows])
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].answer.set_exception(error)
+            else:  # one request must not fail the others
+                for job in jobs:
+                    self._answer([job])
+            return
+        start = 0
+        for job in jobs:
+            job.answer.set_result((verdict, slice(start, start := start + len(job.rows))))

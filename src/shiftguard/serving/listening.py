@@ -1,0 +1,59 @@
+"""The socket, and the web server on it."""
+
+import ipaddress
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from shiftguard.errors import ShiftguardError, require
+
+SHORTEST_TOKEN = 16
+_GRACE_SECONDS = 20
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    """Other machines get in only with a token."""
+    require(
+        token or is_loopback(host),
+        f"--host {host!r} lets other machines in, so it needs a token. Set SHIFTGUARD_TOKEN to a "
+        "secret, such as the output of `openssl rand -hex 16`.",
+    )
+    require(
+        not token or (len(token) >= SHORTEST_TOKEN and all("!" <= x <= "~" for x in token)),
+        f"The token must be {SHORTEST_TOKEN} or more ASCII characters, without spaces.",
+    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise ShiftguardError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from error
+    # Connections inherit this. Without it, each answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+def web_server(app: FastAPI) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM, which first finish the requests under way."""
+    web_server(app).run([listener])
