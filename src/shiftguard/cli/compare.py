@@ -25,6 +25,7 @@ def compare(
     output: Annotated[
         Path | None, Option("--output", "-o", help="All figures: .csv, .json, .jsonl or .parquet.")
     ] = None,
+    report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
     false_alarms: options.FalseAlarms = 0.05,
     certainty: options.Certainty = 0.9,
     head: options.HeadPath = None,
@@ -38,14 +39,19 @@ def compare(
     """Rank the detectors on your own known and unknown data."""
     from shiftguard import progress
     from shiftguard.cli import display
-    from shiftguard.cli.writers import table_writer
+    from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.evaluation import comparison
+    from shiftguard.report import comparison_page
 
     options.require_apart(output, [held_out, known, train, outliers, *unknown])
     read = options.reader(input_column, label_column, labels, encoding)
     read_unlabelled = options.reader(input_column, None, False, encoding)
     distinct = len({path.stem for path in unknown}) == len(unknown)
-    with table_writer(output) if output else nullcontext() as write, progress.showing():
+    with (
+        table_writer(output) if output else nullcontext() as write,
+        page_writer(report) as write_page,
+        progress.showing(),
+    ):
         result = comparison.compare(
             **options.model_arguments(model),
             held_out=read(held_out),
@@ -61,6 +67,8 @@ def compare(
             device=device,
             batch_size=batch_size,
         )
+        if write_page:
+            write_page(comparison_page(result))
         if write:
             records = result.records()
             write({name: [record[name] for record in records] for name in records[0]})
@@ -68,5 +76,5 @@ def compare(
     display.table(*result.table())
     display.say(f"Caught: unknown inputs flagged, while promising {result.promise}.", "dim")
     display.facts((f"Not run: {name}", reason) for name, reason in result.refused.items())
-    if output:
-        display.say(f"Wrote {output}")
+    for path in filter(None, (output, report)):
+        display.say(f"Wrote {path}")

@@ -1,18 +1,23 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from shiftguard.evaluation.digits import Digits
+    from shiftguard.guard import Guard
 
 
 def demo(
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A new folder for the guard and its verdicts.")
+        Path | None, Option("--output", "-o", help="A new folder for guard, verdicts and report.")
     ] = None,
+    report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
 ) -> None:
     """Train a small digit classifier, flag digits it never saw, and adapt it to fog."""
     from shiftguard import progress
     from shiftguard.cli import display
-    from shiftguard.cli.writers import table_writer
+    from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.errors import require
     from shiftguard.evaluation.digits import fog, split_digits, trained_network
     from shiftguard.guard import Guard
@@ -53,9 +58,30 @@ def demo(
             if x.label is not None
         ],
     )
+    guard.reset()  # the fog has raised its drift alarm
     if output:
         guard.save(output / "guard")
         with table_writer(output / "verdicts.csv") as write:
             write(verdicts["Digits 7 to 9"].columns())
         display.say(f"Wrote the guard and its verdicts to {output}")
+    report = report or (output / "report.html" if output else None)
+    with page_writer(report) as write_page:
+        if write_page:
+            write_page(_report(guard, digits))
+            display.say(f"Wrote a report to {report}")
     display.say("Next, your own model: shiftguard fit MODEL HELD_OUT -o GUARD")
+
+
+def _report(guard: "Guard", digits: "Digits") -> str:
+    """Of a stream in whose second half every third digit is one that the network never saw."""
+    import torch
+
+    from shiftguard.report import CheckReport
+
+    calm, known = digits.test[0].tensor_split([256])
+    triples = zip(known[::2], known[1::2], digits.unknown, strict=False)
+    stream = torch.cat([calm, *map(torch.stack, triples)])
+    page = CheckReport(guard, stream, f"the digits 0 to 6, joined by 7 to 9 from row {len(calm)}")
+    for verdict in guard.stream(stream):
+        page.add(verdict)
+    return page.html()

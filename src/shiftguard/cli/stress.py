@@ -20,6 +20,7 @@ def stress(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The figures: .json, .csv, .jsonl or .parquet.")
     ] = None,
+    report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
     adapters: Annotated[
         Names, Option("--adapters", "--adapter", help="Names, separated by commas, or 'all'.")
     ] = None,
@@ -57,13 +58,15 @@ def stress(
     """Measure what shift costs a model, and which adapter wins it back."""
     from shiftguard import progress
     from shiftguard.cli import display
-    from shiftguard.cli.writers import table_writer
+    from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.evaluation import stressing
     from shiftguard.files import replacing
+    from shiftguard.report import stress_page
 
     options.require_apart(output, [data, held_out, unknown, *(shifted or ())])
     read = options.reader(input_column, label_column, True, encoding)
     with ExitStack() as stack:
+        write_page = stack.enter_context(page_writer(report))
         whole = write = None
         if output and output.suffix.lower() == ".json":
             whole = stack.enter_context(replacing(output))
@@ -87,6 +90,8 @@ def stress(
                 device=device,
             )
         _show(result)
+        if write_page:
+            write_page(stress_page(result))
         if whole:
             whole.write_text(json.dumps(result.to_dict(), indent=1) + "\n", encoding="utf-8")
         if write:
@@ -94,8 +99,8 @@ def stress(
             write({name: [record[name] for record in records] for name in records[0]})
     if not streams:
         display.say("These streams are shuffled. If yours may not be, try --streams all.", "dim")
-    if output:
-        display.say(f"Wrote {output}")
+    for path in filter(None, (output, report)):
+        display.say(f"Wrote {path}")
 
 
 def _split(values: Names) -> Names:

@@ -1,4 +1,4 @@
-"""Tables written a batch at a time, as CSV, JSON, JSON Lines or Parquet."""
+"""Reports, and tables written a batch at a time as CSV, JSON, JSON Lines or Parquet."""
 
 import csv
 import json
@@ -24,6 +24,18 @@ def table_writer(path: Path) -> Iterator[Write]:
     require(path.suffix.lower() in writers, f"{path} must end in one of {', '.join(writers)}.")
     with replacing(path) as partial, writers[path.suffix.lower()](partial) as write:
         yield write
+
+
+@contextmanager
+def page_writer(path: Path | None) -> Iterator[Callable[[str], object] | None]:
+    """For a report, if one is wanted. A wrong place shows now, and not after the work."""
+    if path is None:
+        yield None
+        return
+    require(path.suffix.lower() in (".html", ".htm"), f"{path} must end in .html.")
+    require(not path.is_dir(), f"{path} is a folder. Name a file to write.")
+    with replacing(path) as partial:
+        yield lambda page: partial.write_text(page, encoding="utf-8")
 
 
 def _as_cell(value: Any) -> Any:

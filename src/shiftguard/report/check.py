@@ -1,0 +1,149 @@
+"""The report of `check`."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from shiftguard.calibration.threshold import Threshold
+from shiftguard.data import open_data
+from shiftguard.errors import require
+from shiftguard.evaluation.tally import Tally
+from shiftguard.guard import Guard
+from shiftguard.report.charts import HALF, Array, Axis, Chart
+from shiftguard.report.chronicle import ScoreSample, Timeline
+from shiftguard.report.gallery import exhibits
+from shiftguard.report.page import render
+from shiftguard.verdict import Verdict
+
+_SHOWN_CLASSES = 10
+_BINS = 64
+
+
+class CheckReport(Tally):
+    """`add` each verdict of `guard.stream(data)` as it comes, and then ask for the `html`."""
+
+    def __init__(self, guard: Guard, data: Any, title: str | None = None) -> None:
+        super().__init__()
+        self._guard, self._source = guard, open_data(data, guard.model.modality)
+        self._title = title or self._source.name
+        self._earlier_rows = 0 if guard.drift is None else guard.drift.rows
+        self._scores, self._timeline = ScoreSample(), Timeline()
+        self._predicted: Counter[int] = Counter()
+        self._flagged: Counter[int] = Counter()
+
+    def add(self, verdict: Verdict) -> None:
+        super().add(verdict)
+        if verdict.label is not None:
+            self._predicted.update(verdict.label[verdict.label >= 0].tolist())
+            if verdict.unknown is not None:
+                self._flagged.update(verdict.label[verdict.unknown].tolist())
+        if verdict.score is not None and verdict.unknown is not None:
+            drift = self._guard.drift
+            self._scores.add(verdict.score.numpy())
+            self._timeline.add(verdict.unknown.numpy(), None if drift is None else drift.evidence)
+
+    def html(self) -> str:
+        require(self.rows, "The report has no rows. Add the verdicts of guard.stream(data) first.")
+        guard, pipeline, scores = self._guard, self._guard.pipeline, self._scores.values()
+        threshold, drift = pipeline.threshold, guard.drift
+        since = None if drift is None or drift.since is None else drift.since - self._earlier_rows
+        flagged = [row for row in self.most_unknown() if row.unknown]
+        return render(
+            "check.html",
+            tally=self,
+            data=self._title,
+            model=guard.model.name or type(guard.model.module).__name__,
+            pipeline=pipeline,
+            drift=drift,
+            since=since,
+            scores=_score_chart(scores, threshold) if threshold and len(scores) else None,
+            exhibits=exhibits(flagged or self.most_unknown()[:8], self._source),
+            classes=self._classes(),
+            class_count=len(self._predicted),
+            flags=self._flag_chart(since) if threshold else None,
+            evidence=self._evidence_chart(since) if self._timeline.evidence else None,
+        )
+
+    def _classes(self) -> list[tuple[str, int, int]]:
+        """Names, rows and flagged rows; the most flagged first."""
+        names = self._guard.classes or []
+        rows = [(names[x], count, self._flagged[x]) for x, count in self._predicted.items()]
+        return sorted(rows, key=lambda row: (-row[2], -row[1]))[:_SHOWN_CLASSES]
+
+    def _stream_chart(self, description: str, y: Axis, since: int | None) -> Chart:
+        chart = Chart(description, Axis.linear("Row", 0, self.rows, ",.0f", False), y, HALF, 240)
+        if since is not None and since >= 0:
+            chart.area(np.array([since, self.rows]), np.full(2, y.high), "band")
+            chart.legend["Since the drift began"] = "band"
+        return chart
+
+    def _flag_chart(self, since: int | None) -> Chart:
+        edges, shares = self._timeline.flagged_shares()
+        promised = self._guard.pipeline.promise.false_alarms
+        y = Axis.linear("Flagged", 0, min(1, max(shares.max(), 2 * promised)), ".0%")
+        chart = self._stream_chart("The share of flagged inputs along the stream", y, since)
+        chart.bars(edges, shares, "unknown pale")
+        chart.level(promised, "")
+        chart.legend["The promise on normal data"] = "dashed"
+        return chart
+
+    def _evidence_chart(self, since: int | None) -> Chart:
+        rows, evidence = zip(*self._timeline.evidence.items(), strict=True)
+        y = Axis.log("Evidence of drift", min(max(min(evidence), 1e-6), 0.01), 10)
+        chart = self._stream_chart("The drift monitor's evidence along the stream", y, since)
+        chart.level(1, "Alarm")
+        chart.line(rows, evidence, "known")
+        chart.dot(rows[-1], evidence[-1], "known", f"{evidence[-1]:.3g}")
+        return chart
+
+
+def _round_ticks(edges: Array) -> dict[float, str]:
+    """On a strongly compressed axis, the roundest number in each of a few stretches."""
+    if np.diff(edges).max() < 4 * np.diff(edges).min():
+        return Axis.linear("", edges[0], edges[-1], ",.8g", widen=False).ticks
+    ends = np.interp(np.linspace(0, len(edges) - 1, 22), np.arange(len(edges)), edges)
+    ticks = {}
+    for low, high in zip(ends[:-1:3].tolist(), ends[2::3].tolist(), strict=True):
+        power = 10.0 ** math.floor(math.log10((high - low) or 1))
+        multiples = (math.ceil(low / (x * power)) * x * power for x in (10, 5, 2, 1))
+        tick = next((x for x in multiples if x <= high), low)
+        ticks[tick] = f"{tick:,.8g}".replace("-", "−")
+    return ticks
+
+
+def _score_chart(scores: Array, threshold: Threshold) -> Chart:
+    """The axis is linear among normal scores and logarithmic far from them, where unknown ones
+    can be thousands of times as large. The threshold is an edge between two bins."""
+    normal, cut = threshold.scores.double().cpu().numpy(), threshold.score
+    low, centre, high = np.quantile(normal, [0.05, 0.5, 0.95])
+    unit = float(high - low) or 1.0
+
+    def squeeze(values: Any) -> Array:
+        return np.asarray(np.arcsinh((values - centre) / unit))
+
+    ends = squeeze(np.concatenate([np.quantile(x, [0.001, 0.999]) for x in (normal, scores)]))
+    bins = int(np.clip(2 * math.sqrt(min(len(normal), len(scores))), 24, _BINS))
+    width, origin = (float(np.ptp(ends)) or 1.0) / bins, float(squeeze(cut))
+    below = max(1, math.ceil((origin - ends.min()) / width))
+    above = max(3, math.ceil((ends.max() - origin) / width))
+    edges = centre + unit * np.sinh(origin + width * np.arange(-below, above + 1))
+    edges[below] = cut
+
+    def shares(values: Array) -> Array:
+        return np.bincount(np.searchsorted(edges[1:-1], values), None, len(edges) - 1) / len(values)
+
+    before, now = shares(normal), shares(scores)
+    chart = Chart(
+        "Scores of these inputs and of the calibration data",
+        Axis("Score (higher is more unknown)", edges[0], edges[-1], _round_ticks(edges), squeeze),
+        Axis.linear("Share of inputs", 0, max(before.max(), now.max()), ".0%"),
+    )
+    chart.area(edges.repeat(2)[1:-1], before.repeat(2), "normal")
+    chart.bars(edges[: below + 1], now[:below], "known pale")
+    chart.bars(edges[below:], now[below:], "unknown pale")
+    chart.line(edges.repeat(2)[1:-1], before.repeat(2), "normal thin")
+    chart.upright(cut, "Threshold")
+    chart.legend = {"Calibration data": "normal", "Known": "known", "Unknown": "unknown"}
+    return chart

@@ -1,0 +1,94 @@
+"""The most unknown rows, as thumbnails or as texts with their telling tokens marked."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from shiftguard.data import Source
+from shiftguard.data.images import decode
+from shiftguard.errors import ShiftguardError
+from shiftguard.evaluation.tally import Outlier
+from shiftguard.explanation import Token
+
+_SIDE = 224
+_CHARACTERS = 320
+
+
+class Piece(NamedTuple):
+    text: str
+    weight: float = 0.0  # 1 for the token that raised the score most
+
+
+class Exhibit(NamedTuple):
+    row: Outlier
+    name: str
+    picture: str | None  # a data URL
+    coarse: bool  # few pixels, which are shown as squares
+    pieces: list[Piece]
+
+
+def exhibits(rows: Sequence[Outlier], source: Source) -> list[Exhibit]:
+    pictures = _pictures({row.position for row in rows if row.text is None}, source)
+
+    def exhibit(row: Outlier) -> Exhibit:
+        name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
+        if picture := pictures.get(row.position):
+            coarse = max(picture.size) <= 32
+            return Exhibit(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
+        return Exhibit(row, name, None, False, _pieces(row.text or "", row.explanation or []))
+
+    return list(map(exhibit, rows))
+
+
+def _pictures(positions: set[int], source: Source) -> dict[int, Image.Image | None]:
+    """Reads the source again, and decodes these rows only."""
+    pictures: dict[int, Image.Image | None] = {}
+    start, batches = 0, source.batches(256)
+    while len(pictures) < len(positions) and (batch := next(batches, None)):
+        if isinstance(batch.items, Sequence | Tensor):
+            here = (x for x in positions if start <= x < start + len(batch))
+            pictures |= {x: _thumbnail(batch.items[x - start]) for x in here}
+        start += len(batch)
+    return pictures
+
+
+def _thumbnail(item: Any) -> Image.Image | None:
+    if isinstance(item, Tensor | np.ndarray):
+        values = item.float().cpu().numpy() if isinstance(item, Tensor) else item.astype(float)
+        if values.ndim != 3 or len(values) not in (1, 3):
+            return None
+        # Its normalisation is unknown, so its own range is spread from black to white.
+        levels = 255 * (values - values.min()) / (np.ptp(values) or 1)
+        item = Image.fromarray(np.dstack([*levels] * (3 // len(levels))).astype(np.uint8))
+    try:
+        picture = decode(item, _SIDE).copy()
+    except ShiftguardError:  # gone since it was judged
+        return None
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.info = {}  # comments and colour profiles may be private, or large
+    return picture
+
+
+def _data_url(picture: Image.Image, kind: str) -> str:
+    picture.save(file := io.BytesIO(), kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _pieces(text: str, tokens: Sequence[Token]) -> list[Piece]:
+    """Of a long text, the stretch around its heaviest token."""
+    heaviest = max(tokens, key=lambda token: token["weight"], default=None)
+    centre = heaviest["start"] if heaviest else 0
+    at = start = max(0, min(centre - _CHARACTERS // 3, len(text) - _CHARACTERS))
+    end, pieces = start + _CHARACTERS, [Piece("…" if start else "")]
+    for token in sorted(tokens, key=lambda token: token["start"]):
+        if heaviest and at <= token["start"] < end:
+            stop, weight = min(token["end"], end), token["weight"] / (heaviest["weight"] or 1)
+            pieces += [Piece(text[at : token["start"]]), Piece(text[token["start"] : stop], weight)]
+            at = stop
+    return [*pieces, Piece(text[at:end] + ("…" if end < len(text) else ""))]

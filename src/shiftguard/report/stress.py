@@ -1,0 +1,148 @@
+"""The report of `stress`."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from shiftguard.evaluation.diagnostics import Alignment
+from shiftguard.evaluation.outcomes import StressResult
+from shiftguard.evaluation.replay import UNADAPTED
+from shiftguard.evaluation.shifts import CLEAN
+from shiftguard.report.charts import THIRD, Array, Axis, Chart, series
+from shiftguard.report.page import percent, render
+
+_NOTICEABLE = 0.005  # of accuracy
+_CURVE_POINTS = 240
+_ALIGNMENTS = 6
+_GROUPS = {
+    "correct": ("Right answers", "known"),
+    "wrong, true class": ("Wrong: to the true class", "unknown"),
+    "wrong, predicted class": ("Wrong: to the predicted class", "series-2"),
+}
+
+
+class HeatMap(NamedTuple):
+    """Each row ends with the mean over the shifts, if there are several."""
+
+    stream: str
+    columns: list[str]
+    unadapted: list[float | None]
+    gains: dict[str, list[float | None]]
+
+
+def stress_page(result: StressResult) -> str:
+    ranked = _ranked(result, result.streams[0])
+    alignments = _alignment_charts(result)
+    return render(
+        "stress.html",
+        result=result,
+        answer=_answer(result, ranked),
+        harm=_worst_harm(result),
+        maps=[_heat_map(result, stream) for stream in result.streams],
+        course=_course_chart(result),
+        decompositions={k: x.decomposition for k, x in result.diagnoses.items() if x.decomposition},
+        alignments=alignments,
+        alignment_legend=dict(_GROUPS.values()),
+    )
+
+
+def _ranked(result: StressResult, stream: str) -> dict[str, float]:
+    """Mean accuracy under shift, best first; on clean data, if nothing else was run."""
+    shift = CLEAN if result.shifts == [CLEAN] else None
+    means = {name: result.mean(name, stream, shift) for name in result.adapters}
+    found = {name: mean for name, mean in means.items() if mean is not None}
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def _answer(result: StressResult, ranked: dict[str, float]) -> str:
+    (best, reached), shifted = next(iter(ranked.items())), ranked[UNADAPTED]
+    clean = result.mean(UNADAPTED, result.streams[0], CLEAN)
+    if result.shifts == [CLEAN]:
+        cost = f"Accuracy on clean data is {percent(shifted)}"
+    elif clean is None:
+        cost = f"Accuracy under shift is {percent(shifted)}"
+    else:
+        cost = f"Shift takes accuracy from {percent(clean)} to {percent(shifted)}"
+    if reached - shifted < _NOTICEABLE:
+        return f"{cost}, and no adapter improves on that." if len(ranked) > 1 else f"{cost}."
+    return f"{cost}, and {best} brings it to {percent(reached)}."
+
+
+def _worst_harm(result: StressResult) -> dict[str, object] | None:
+    ran = [x for x in result.records() if not x["error"]]
+    losses = [x | {"loss": x["unadapted_accuracy"] - x["accuracy"]} for x in ran]
+    worst = max(losses, key=lambda record: record["loss"])
+    return worst if worst["loss"] >= _NOTICEABLE else None
+
+
+def _heat_map(result: StressResult, stream: str) -> HeatMap:
+    shifts: list[str | None] = [x for x in result.shifts if result.select(UNADAPTED, stream, x)]
+    if len(set(shifts) - {CLEAN}) > 1:
+        shifts.append(None)
+    rows = {
+        name: [result.mean(name, stream, x) for x in shifts] for name in _ranked(result, stream)
+    }
+    unadapted = rows.pop(UNADAPTED)
+    gains = {
+        name: [
+            None if x is None or y is None else x - y for x, y in zip(row, unadapted, strict=True)
+        ]
+        for name, row in rows.items()
+    }
+    return HeatMap(stream, [x or "Mean, shifted" for x in shifts], unadapted, gains)
+
+
+def _course_chart(result: StressResult) -> tuple[str, Chart]:
+    """The shifts of one stream end to end, each smoothed by itself."""
+    stream = "continual" if "continual" in result.streams else result.streams[0]
+    parts = result.select(UNADAPTED, stream)
+    if stream == "continual":
+        parts.sort(key=lambda part: int(part.position[0]))
+    starts = np.cumsum([0, *(len(part.correct) for part in parts)])
+    ranked = [name for name in _ranked(result, stream) if name != UNADAPTED]
+    styles = {UNADAPTED: "ink"} | series(ranked)
+    room = 130 // len(parts)  # characters for each name
+    names = [x.shift if len(x.shift) <= room else f"{x.shift[: room - 1]}…" for x in parts]
+    ticks = dict(zip((starts[:-1] + starts[1:]) / 2, names, strict=True))
+    x = Axis(f"Rows in the order of the stream: {starts[-1]:,} in all", 0, starts[-1], ticks)
+    chart = Chart("Accuracy over time", x, Axis.linear("Accuracy", 0, 1, ".0%"), height=320)
+    chart.legend = {"unadapted" if k == UNADAPTED else k: style for k, style in styles.items()}
+    for start, part in zip(starts, parts, strict=False):
+        chart.upright(start, style="grid")
+        for name, style in reversed(styles.items()):
+            for outcome in result.select(name, stream, part.shift):
+                rows, accuracy = _smoothed(outcome.correct.double().numpy(), len(parts))
+                chart.line(start + rows, accuracy, style, name)
+    return stream, chart
+
+
+def _smoothed(correct: Array, parts: int) -> tuple[Array, Array]:
+    chunks = np.array_split(correct, min(len(correct), max(8, _CURVE_POINTS // parts)))
+    means = np.array([chunk.mean() for chunk in chunks])
+    return np.linspace(0, len(correct), len(means)), gaussian_filter1d(means, len(means) / 8)
+
+
+def _alignment_charts(result: StressResult) -> dict[str, Chart]:
+    """Clean data, and then the shifts that cost most, on one scale."""
+    alignments = {name: diagnosis.alignment for name, diagnosis in result.diagnoses.items()}
+    order = sorted(alignments, key=lambda x: (x != CLEAN, int(alignments[x].correct.sum())))
+    shown = {name: alignments[name] for name in order[:_ALIGNMENTS]}
+    distances = np.concatenate([[*x.true.tolist(), *x.predicted.tolist()] for x in shown.values()])
+    x = Axis.linear("Distance to the class's weights", distances.min(), distances.max(), ".3g")
+    return {name: _alignment_chart(name, alignment, x) for name, alignment in shown.items()}
+
+
+def _alignment_chart(shift: str, alignment: Alignment, x: Axis) -> Chart:
+    edges = np.linspace(x.low, x.high, 81)
+    curves = {
+        name: gaussian_filter1d(np.histogram(values.numpy(), edges)[0].astype(float), 2.5)
+        for name, values in alignment.groups().items()
+        if len(values)
+    }
+    y = Axis("", 0, max(curve.max() for curve in curves.values()) or 1, {})
+    chart = Chart(f"Alignment distances under {shift}", x, y, THIRD, 160)
+    for name, curve in curves.items():
+        chart.area((edges[1:] + edges[:-1]) / 2, curve, _GROUPS[name][1])
+        chart.line((edges[1:] + edges[:-1]) / 2, curve, f"{_GROUPS[name][1]} thin")
+    return chart
