@@ -54,16 +54,28 @@ def extract(prepared: Prepared, run: Callable[[Prepared], Signals]) -> Extracted
     return Extracted(prepared.batch, errors, signals[finite], digests[finite])
 
 
-def extracted_batches(
-    model: TappedModel, source: Source, needs: Collection[Need], batch_size: int
-) -> Iterator[Extracted]:
+def extract_with(model: TappedModel, needs: Collection[Need], prepared: Prepared) -> Extracted:
     def run(prepared: Prepared) -> Signals:
         assert prepared.inputs is not None
         model.trace(prepared.inputs)
         return model(prepared.inputs, [x for x in needs if model.head or not x.uses_logits])
 
-    for prepared in prepared_batches(model, source, batch_size):
-        yield extract(prepared, run)
+    return extract(prepared, run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelegatedSource(Source):
+    """Data that is extracted another way, such as by several processes."""
+
+    extract: Callable[[TappedModel, Collection[Need], int], Iterator[Extracted]]
+
+
+def extracted_batches(
+    model: TappedModel, source: Source, needs: Collection[Need], batch_size: int
+) -> Iterator[Extracted]:
+    if isinstance(source, DelegatedSource):
+        return source.extract(model, needs, batch_size)
+    return (extract_with(model, needs, x) for x in prepared_batches(model, source, batch_size))
 
 
 @dataclass

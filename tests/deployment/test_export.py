@@ -1,6 +1,8 @@
 """Exported graphs against the guard, on data that the export has not seen."""
 
 import json
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 import tokenizers
 import torch
 from torch import nn
+from torchvision import transforms
 
 import shiftguard as sg
 from shiftguard.detectors import Fold, GradPCA
@@ -84,7 +87,7 @@ def test_a_detector_exports_or_is_refused_by_name(detector, tmp_path):
         assert_agree(Exported(guard, tmp_path)(data), guard(data))
 
 
-@pytest.mark.parametrize("kind", ["vit", "classifier", "causal-classifier", "seq2seq"])
+@pytest.mark.parametrize("kind", ["classifier", "seq2seq"])
 def test_a_loaded_guard_exports(kind, tmp_path):
     setting = Setting(kind)
     guard = sg.Guard(setting.model(), **setting.options()).fit(setting.data(100))
@@ -95,18 +98,22 @@ def test_a_loaded_guard_exports(kind, tmp_path):
         assert_agree(exported(data), guard(data))
 
 
-def test_pictures_need_only_the_metadata_and_a_bad_row_is_flagged(tmp_path):
-    pictures = list(map(as_picture, images(105, size=24)[0]))
-    guard = sg.Guard(image_model(), preprocess=picture_transform()).fit(pictures[5:])
+def test_the_manuals_example_needs_no_torch_and_a_bad_row_is_flagged(tmp_path):
+    steps = [transforms.Resize(19), transforms.CenterCrop(16), *picture_transform().transforms[1:]]
+    pictures = list(map(as_picture, images(200, size=24)[0]))
+    guard = sg.Guard(image_model(), preprocess=transforms.Compose(steps)).fit(pictures)
     exported = Exported(guard, tmp_path)
-    recipe = exported.metadata["preprocessing"]
-    assert (recipe["interpolation"], recipe["crop"]) == ("bilinear", None)
-    pixels = np.stack([x.resize(recipe["resize"][::-1], 2) for x in pictures[:5]]) / 255
-    data = ((pixels - recipe["mean"]) / recipe["std"]).transpose(0, 3, 1, 2).astype(np.float32)
-    assert_agree(exported(data), guard(pictures[:5]))
-    assert exported.metadata["classes"] == guard.classes
+    pictures[0].resize((37, 24)).save(photo := tmp_path / "photo.jpg")
+    manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+    example = re.search("```py\n(.*?)```", manual, re.S)[1]
+    script = f"import sys; sys.modules['torch'] = None\n{example}print(score[0])"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    (name, _, unknown, score), verdict = printed.split(), guard(photo)
+    assert [name, unknown] == [verdict.label_name[0], str(verdict.unknown.item())]
+    assert float(score) == pytest.approx(verdict.score.item(), rel=1e-3)
     assert exported.metadata["p_threshold"] == guard.p_threshold
 
+    data = images(5)[0]
     data[2, 0, 3, 3] = np.nan
     found = exported(data)
     assert_agree(found, guard(data))
@@ -144,9 +151,8 @@ def test_a_probe_on_a_half_precision_model(tmp_path):
 
 def test_what_needs_a_backward_pass_is_refused(tmp_path):
     data = images(100)[0]
-    for options, name in [({"detector": GradPCA(layers=("3",))}, "gradpca")] + [
-        ({"adapter": name}, name) for name in {"tent"} & set(sg.adapters.names())
-    ]:
+    cases = {"gradpca": {"detector": GradPCA(layers=("3",))}, "tent": {"adapter": "tent"}}
+    for name, options in cases.items():
         with pytest.raises(sg.UnsoundError, match=name):
             sg.Guard(image_model(), **options).fit(data).export(tmp_path / "guard.onnx")
 

@@ -1,46 +1,84 @@
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
-from shiftguard.cli import options
+from shiftguard.cli import options, sharding
+
+DRIFT_EXIT_CODE = 3
 
 
 def check(
     guard: options.GuardFolder,
     data: options.AnyData,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The verdicts: .csv, .jsonl or .parquet.")
+        Path | None, Option("--output", "-o", help="The verdicts: .csv, .json, .jsonl or .parquet.")
     ] = None,
+    report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
     logits: Annotated[bool, Option("--logits", help="Write each row's logits too.")] = False,
+    fail_on_drift: Annotated[
+        bool, Option("--fail-on-drift", help=f"Exit with {DRIFT_EXIT_CODE} on a drift alarm.")
+    ] = False,
+    adapter: Annotated[bool, Option(help="Whether the guard's adapter runs.")] = True,
     model: options.OwnModel = None,
     device: options.Device = None,
     input_column: options.InputColumn = None,
     encoding: options.Encoding = None,
+    resume: sharding.Resume = True,
+    shards: sharding.Shards = None,
 ) -> None:
     """Judge each input with a saved guard."""
-    from shiftguard import progress
+    from shiftguard import distributed, progress
     from shiftguard.cli import display
     from shiftguard.cli.summaries import summarise
-    from shiftguard.cli.writers import table_writer
+    from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.data import Data, open_data
     from shiftguard.errors import require
     from shiftguard.evaluation.tally import Tally
+    from shiftguard.report import CheckReport
 
     options.require_apart(output, [data])
-    tally = Tally()
-    with table_writer(output) if output else nullcontext() as write:
-        loaded = options.open_guard(guard, model, device)
-        reading = Data(data, input_column=input_column, encoding=encoding)
-        source = open_data(reading, loaded.model.modality)
-        require(source.size, f"{data} has no rows. Check the file.")
+    distributed.claim_gpu(device)
+    loaded = options.open_guard(guard, model, device)
+    if not adapter:
+        loaded.pipeline.adapter = None
+    require(
+        not loaded.adapter or (distributed.launched_ranks() == 1 and not shards),
+        f"The adapter {loaded.adapter} learns from the rows in their order, so its run can be "
+        "neither split nor resumed. Run one process without --shards, or pass --no-adapter.",
+    )
+    require(
+        loaded.drift is not None or not fail_on_drift,
+        "This guard has no drift monitor. Fit it with a detector, or leave out --fail-on-drift.",
+    )
+    reading = Data(data, input_column=input_column, encoding=encoding)
+    source = open_data(reading, loaded.model.modality)
+    require(source.size, f"{data} has no rows. Check the file.")
+    folder = sharding.folder(resume and not loaded.adapter, shards, output or report)
+
+    with ExitStack() as stack:
+        crew = stack.enter_context(
+            distributed.crew(loaded.model, loaded.pipeline, [source], folder)
+        )
+        if crew is None:
+            return
+        write = stack.enter_context(table_writer(output)) if output else None
+        write_page = stack.enter_context(page_writer(report))
+        page = CheckReport(loaded, source)
+        tally = page if report else Tally()
+        shared = folder or crew.ranks.size > 1
         with progress.showing(), progress.task(f"Checking {data}", source.size) as advance:
-            for verdict in loaded.stream(source):
+            for verdict in crew.verdicts(logits) if shared else loaded.stream(source):
                 if write:
                     write(verdict.columns(logits))
                 tally.add(verdict)
                 advance(len(verdict))
+        if write_page:
+            write_page(page.html())
+    sharding.say_resumed(crew.resumed_rows)
     summarise(loaded, tally)
-    if output:
-        display.say(f"Wrote {output}")
+    for path in filter(None, (output, report)):
+        display.say(f"Wrote {path}")
+    if fail_on_drift and loaded.drift is not None and loaded.drift.alarm:
+        raise Exit(DRIFT_EXIT_CODE)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from shiftguard.cli import options
+from shiftguard.cli import options, sharding
 
 
 def fit(
@@ -23,16 +23,20 @@ def fit(
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
     encoding: options.Encoding = None,
+    resume: sharding.Resume = True,
+    shards: sharding.Shards = None,
 ) -> None:
     """Fit a guard for a model on normal data, and save it."""
-    from shiftguard import progress, saving
+    from shiftguard import distributed, progress, saving
     from shiftguard.cli import display
     from shiftguard.cli.summaries import describe
+    from shiftguard.data import open_data
     from shiftguard.guard import Guard
 
     read = options.reader(input_column, label_column, labels, encoding)
     read_unlabelled = options.reader(input_column, None, False, encoding)
     saving.require_free(output)
+    distributed.claim_gpu(device)
     guard = Guard(
         **options.model_arguments(model),
         detector=None if detector.lower() == "none" else detector,
@@ -43,8 +47,16 @@ def fit(
         device=device,
         batch_size=batch_size,
     )
-    with progress.showing():
-        guard.fit(read(held_out), train=read(train), outliers=read_unlabelled(outliers))
-    guard.save(output)
+    data = (read(held_out), read(train), read_unlabelled(outliers))
+    sources = [open_data(x, guard.model.modality) if x else None for x in data]
+    folder = sharding.folder(resume, shards, output)
+    with distributed.crew(guard.model, guard.pipeline, sources, folder) as crew:
+        if crew is None:
+            return
+        normal, more, strange = crew.delegated()
+        with progress.showing():
+            guard.fit(normal, train=more, outliers=strange)
+        guard.save(output)
+    sharding.say_resumed(crew.resumed_rows)
     display.say(f"Saved the guard in {output}", "bold")
     display.facts(describe(guard))

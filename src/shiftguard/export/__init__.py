@@ -44,12 +44,11 @@ def export(model: TappedModel, pipeline: Pipeline, path: Path) -> None:
     if pipeline.adapter:
         pipeline.adapter.bind(model)
     graph = Graph(model, pipeline, example)
-    with replacing(path) as partial:
-        with _naming_failures(graph):
-            exported = _convert(graph)
-            exported.metadata_props.update(metadata(graph))
-            ir.save(exported, partial, format="protobuf")
-            require_agreement(partial, graph)
+    with replacing(path) as partial, _naming_failures(graph):
+        exported = _convert(graph)
+        exported.metadata_props.update(metadata(graph))
+        ir.save(exported, partial, format="protobuf")
+        require_agreement(partial, graph)
 
 
 def _require_exportable(model: TappedModel, pipeline: Pipeline) -> None:

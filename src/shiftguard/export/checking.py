@@ -6,6 +6,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from shiftguard.adapters import Feed
 from shiftguard.errors import require
 from shiftguard.export.graph import Graph
 from shiftguard.export.samples import sample_inputs
@@ -23,11 +24,12 @@ def require_agreement(path: Path, graph: Graph) -> None:
     pipeline = graph.pipeline
     for rows in BATCH_SIZES:
         inputs = sample_inputs(graph.model, rows)
-        feed = zip(graph.input_names, graph.arguments(inputs), strict=True)
-        arrays = session.run(graph.output_names, {name: x.numpy() for name, x in feed})
+        arguments = zip(graph.input_names, graph.arguments(inputs), strict=True)
+        arrays = session.run(graph.output_names, {name: x.numpy() for name, x in arguments})
         found = dict(zip(graph.output_names, map(torch.tensor, arrays), strict=True))
 
-        expected = pipeline.columns(pipeline.signals(graph.model, inputs))
+        feed = Feed(graph.model, inputs, pipeline.needs(graph.model))
+        expected = pipeline.columns(pipeline.signals(feed))
         require(expected["finite"].all(), "its outputs are not finite on random inputs")
         if graph.adapter:
             expected["next_state"] = graph.state()

@@ -14,10 +14,10 @@ from shiftguard.models.text import Tokenizer
 
 def metadata(graph: Graph) -> dict[str, str]:
     model, pipeline = graph.model, graph.pipeline
+    folder = Path(model.name or "")  # where it lies on this machine stays private
     values: dict[str, Any] = {
         "shiftguard": version("shiftguard"),
-        # A folder's place on this machine is nobody else's business.
-        "model": Path(model.name).name if Path(model.name or "").is_absolute() else model.name,
+        "model": folder.name if folder.is_absolute() else model.name,
         "classes": model.classes,
         "preprocessing": _describe(model.preprocess),
     }
@@ -39,7 +39,7 @@ def _describe(preprocess: Preprocess | None) -> dict[str, Any] | None:
     if preprocess is None or isinstance(preprocess, UserFunction):
         return None
     names = [name for name in preprocess.fields() if name != "definition"]
-    return {"kind": preprocess.kind} | {name: getattr(preprocess, name) for name in names}
+    return {"kind": preprocess.saved_as} | {name: getattr(preprocess, name) for name in names}
 
 
 def _ready_tokenizer(tokenizer: Tokenizer) -> Any:
