@@ -39,10 +39,6 @@ class Cotta(GradientAdapter):
         super().bind(model)
         self.views = Views.of(model)
 
-    @property
-    def few_classes(self) -> bool:
-        return self.classes < 100
-
     def default_optimiser(self) -> Optimiser:
         return "adam" if self.few_classes else "sgd"
 

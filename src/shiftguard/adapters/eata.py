@@ -62,7 +62,7 @@ class Eata(GradientAdapter):
         loss = (lesson.emphasis * entropy(lesson.traced().z)).mean()
         if self.fisher is None:
             return loss
-        beta = (2000 if self.classes >= 100 else 1) if self.beta is None else self.beta
+        beta = (1 if self.few_classes else 2000) if self.beta is None else self.beta
         # A stiffer spring than this would throw a weight past θ₀, further at every step.
         stiffness = (beta * self.fisher).clamp_max(0.5 / self.rate(len(lesson.batch)))
         return loss + (stiffness * (lesson.weights - self.network.source_weights()).square()).sum()

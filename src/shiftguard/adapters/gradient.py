@@ -86,6 +86,11 @@ class GradientAdapter(BatchNormAdapter):
         groups = any(isinstance(layer, nn.GroupNorm) for layer in model.module.modules())
         self.convolutional = groups or bool(model.batch_norms)
 
+    @property
+    def few_classes(self) -> bool:
+        """Whether a paper's settings for CIFAR-10 apply, rather than those for ImageNet."""
+        return self.classes < 100
+
     def select(self, lesson: Lesson) -> Lesson:
         """The filter. It runs without gradients."""
         return lesson
@@ -94,11 +99,13 @@ class GradientAdapter(BatchNormAdapter):
         raise NotImplementedError
 
     def default_optimiser(self) -> Optimiser:
-        return "sgd"
+        return "adam" if self.convolutional and self.few_classes else "sgd"
 
     def default_lr(self, rows: int) -> float:
-        """The usual rates for ResNets and ViTs, scaled down for small batches."""
-        return 2.5e-4 * min(1, rows / 32) if self.convolutional else 1e-3 * min(1, rows / 64)
+        """The usual rates for CIFAR and ImageNet models, scaled down for small batches."""
+        if self.convolutional and not self.few_classes:
+            return 2.5e-4 * min(1, rows / 32)
+        return 1e-3 * min(1, rows / 64)
 
     def forward(self, feed: Feed) -> Signals:
         inputs = feed.inputs

@@ -14,6 +14,7 @@ from shiftguard.adapters.base import Feed
 from shiftguard.adapters.forked import Seed
 from shiftguard.adapters.gradient import GradientAdapter
 from shiftguard.adapters.network import Scope
+from shiftguard.adapters.optimisers import Optimiser
 from shiftguard.adapters.terms import entropy
 from shiftguard.adapters.views import Views, require_images
 from shiftguard.models import Inputs, TappedModel
@@ -25,6 +26,7 @@ class Memo(GradientAdapter):
     name = "memo"
     prior: Fraction = 16 / 17
     min_rows: Count = 1
+    optimiser: Optimiser | None = "sgd"
     trains: Scope = "all"
     augmentations: Count = 32
     seed: Seed = 0

@@ -55,6 +55,10 @@ class Nctta(GradientAdapter):
         super().bind(model)
         self.directions = class_directions(model.softmax_head(self.name))
 
+    def default_lr(self, rows: int) -> float:
+        # At the authors' 1e-3, a small ViT starts to collapse within ten batches of some shifts.
+        return super().default_lr(rows) / (1 if self.convolutional else 2)
+
     def select(self, lesson: Lesson) -> Lesson:
         return lesson[is_confident(lesson.logits, self.entropy_limit)]
 
@@ -76,7 +80,7 @@ class Nctta(GradientAdapter):
     def target(self, cosines: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The top classes and their weights q, each [rows, k]."""
         classes, probabilities = logits.shape[1], logits.softmax(1)
-        k = min(self.k or (10 if classes >= 100 else min(3, classes - 1)), classes)
+        k = min(self.k or (min(3, classes - 1) if self.few_classes else 10), classes)
         if self.rank_by == "hybrid":
             geometric = (-fca_distance(cosines)).softmax(1)
             hybrid, top = torch.lerp(geometric, probabilities, self.alpha).topk(k)

@@ -31,7 +31,6 @@ def _spread(values: Tensor) -> Tensor:
 class Roid(GradientAdapter):
     name = "roid"
     needs_company = True
-    optimiser: Optimiser | None = "nesterov"
     pull: Fraction = 0.01  # towards θ₀, after each step
     consistency: bool = True  # applies to images only
     prior_correction: bool = True
@@ -43,8 +42,11 @@ class Roid(GradientAdapter):
         super().bind(model)
         self.views = Views.of(model)
 
+    def default_optimiser(self) -> Optimiser:
+        return "adam" if self.convolutional and self.few_classes else "nesterov"
+
     def default_lr(self, rows: int) -> float:
-        return 2.5e-4 * min(1, rows / 32)
+        return super().default_lr(rows) / (1 if self.convolutional else 4)
 
     def select(self, lesson: Lesson) -> Lesson:
         p, past = lesson.logits.softmax(1), self.mean_prediction

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from shiftguard.adapters.gradient import GradientAdapter, Lesson
 from shiftguard.adapters.network import Scope
+from shiftguard.adapters.optimisers import Optimiser
 from shiftguard.adapters.terms import entropy, is_confident
 from shiftguard.parts import NonNegative, streaming
 
 
 class Sar(GradientAdapter):
     name = "sar"
+    optimiser: Optimiser | None = "sgd"
     trains: Scope = "lower-norms"
     entropy_limit: NonNegative = 0.4  # E, as a share of ln K
     rho: NonNegative = 0.05

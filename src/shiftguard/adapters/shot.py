@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shiftguard.adapters.gradient import GradientAdapter, Lesson
 from shiftguard.adapters.network import Scope
+from shiftguard.adapters.optimisers import Optimiser
 from shiftguard.adapters.terms import entropy
 from shiftguard.parts import Fraction, NonNegative
 
@@ -16,6 +17,7 @@ from shiftguard.parts import Fraction, NonNegative
 class Shot(GradientAdapter):
     name = "shot"
     needs_company = True
+    optimiser: Optimiser | None = "sgd"
     trains: Scope = "backbone"
     beta: NonNegative = 0.3
     min_confidence: Fraction = 0.9
