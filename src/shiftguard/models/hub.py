@@ -49,7 +49,7 @@ def describe(module: Any) -> dict[str, Any]:
     if hasattr(module, "pretrained_cfg"):
         classes = _timm_classes(module)
         return {"class_names": classes, "task": "classification" if module.num_classes else None}
-    if not _is_transformer(module):
+    if not is_transformer(module):
         return {}
     config = module.config
     if type(module).__name__.endswith(("ForImageClassification", "ForSequenceClassification")):
@@ -58,9 +58,19 @@ def describe(module: Any) -> dict[str, Any]:
             "class_names": [str(config.id2label[index]) for index in range(config.num_labels)],
             "task": tasks.get(getattr(config, "problem_type", None) or "", "classification"),
         }
-    body = module.get_encoder() if config.is_encoder_decoder else module.base_model
-    entry = next(path for path, layer in module.named_modules() if layer is body)
-    return {"pooling": _declared_pooling(module), "entry": entry}
+    return {"pooling": _declared_pooling(module), "entry": path_of(module, stack_of(module))}
+
+
+def stack_of(module: Any, decoder: bool = False) -> Any:
+    """The blocks of a transformers model that read the input or, if asked, write the output."""
+    if not module.config.is_encoder_decoder:
+        return module.base_model
+    return module.get_decoder() if decoder else module.get_encoder()
+
+
+def path_of(module: nn.Module, part: nn.Module) -> str:
+    path: str = next(path for path, layer in module.named_modules() if layer is part)
+    return path
 
 
 def own_preprocessing(module: Any) -> Preprocess | None:
@@ -70,7 +80,7 @@ def own_preprocessing(module: Any) -> Preprocess | None:
         config = resolve_model_data_config(module)
         recipe = as_recipe(create_transform(**config)) if config["input_size"][0] == 3 else None
         return recipe or TimmTransform(config)
-    if not (_is_transformer(module) and module.name_or_path):
+    if not (is_transformer(module) and module.name_or_path):
         return None
     import transformers
 
@@ -95,7 +105,7 @@ def as_processor(processor: Any) -> HubProcessor:
     return HubProcessor(config | {"image_processor_type": type(processor).__name__})
 
 
-def _is_transformer(module: Any) -> bool:
+def is_transformer(module: Any) -> bool:
     return hasattr(module, "main_input_name") and hasattr(module, "config")
 
 

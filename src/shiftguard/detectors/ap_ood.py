@@ -1,0 +1,188 @@
+"""AP-OOD: attention pooling for out-of-distribution detection (arXiv 2602.06031).
+
+Each head pools a row's tokens by attention, and d is the mean squared distance of the results
+from those of the whole normal corpus (attention_heads.py). The recipe "paper" trains random
+queries on the raw states, and s = d − R, or d with outliers. It was made for 100,000 texts.
+
+The recipe "whitened" suits far fewer. It whitens the tokens and joins up to three views:
+  - heads whose queries are the whitening directions, which as β → 0 is a Mahalanobis distance;
+  - with outliers, heads trained from there on the paper's semi-supervised loss;
+  - the oddest span of a few tokens.
+With z the log of a view, less its median and over its interquartile range on normal rows that
+were kept aside, s = LSE(z_heads, 2·z_trained, 3·(z_span − 0.8)).
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import torch
+from torch import Tensor
+
+from shiftguard.detectors.attention_heads import AttentionHeads
+from shiftguard.detectors.attention_training import Recipe, batches, train
+from shiftguard.detectors.base import Detector
+from shiftguard.detectors.reference import Reference
+from shiftguard.detectors.token_source import Side, TokenSource
+from shiftguard.detectors.token_whitening import OddestSpan, TokenWhitening
+from shiftguard.errors import UnsoundError, require
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.tokens import Layer
+from shiftguard.parts import Count, Positive, fitted
+from shiftguard.signals import Ragged, Signals
+
+Whole = Annotated[int, pydantic.Field(ge=0)]
+
+# The paper's settings for summarisation, by side and by whether there are outliers.
+_PUBLISHED = {
+    ("input", False): Recipe(0.25, 4, 1000, 512, 0.01, 1.0),
+    ("input", True): Recipe(1.0, 4, 1000, 512, 0.01, 1.0),
+    ("output", False): Recipe(0.5, 16, 1000, 512, 0.01, 1.0),
+    ("output", True): Recipe(2.0, 16, 1000, 512, 0.01, 10.0),
+}
+# Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
+_HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (3.0, 0.8)
+_TINY = 1e-30
+
+
+class APOOD(Detector):
+    """Options left at None take the recipe's values, which docs/text.md lists."""
+
+    name = "ap-ood"
+    needs_head = False
+    recipe: Literal["whitened", "paper"] = "whitened"
+    side: Side = "input"
+    layer: Layer = None
+    max_tokens: Count = 64  # to generate, on the output side
+    span: Annotated[int, pydantic.Field(ge=0, le=64)] = 4  # tokens; 0 leaves this view out
+    heads: Count | None = None
+    beta: Positive | None = None
+    queries: Count | None = None  # of each head
+    steps: Whole | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+    outlier_weight: Positive | None = None  # λ
+
+    whitening: TokenWhitening | None = fitted()
+    views: list[AttentionHeads | OddestSpan] = fitted()
+    slopes: Tensor = fitted()  # [views]
+    offsets: Tensor = fitted()  # [views]
+
+    @classmethod
+    def paper(cls, **options: Any) -> Self:
+        return cls(recipe="paper", **options)
+
+    @property
+    def source(self) -> TokenSource:
+        return TokenSource(self.side, self.layer, self.max_tokens)
+
+    @property
+    def extra_passes(self) -> bool:  # type: ignore[override]
+        return self.side == "output"
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        return (self.source.need(model, self.name),)
+
+    def fit(self, data: Reference) -> Self:
+        if len(data) < 4:
+            raise UnsoundError(f"ap-ood needs 4 rows to fit on, and has {len(data)}. Add data.")
+        self.whitening = None
+        token = next(self.source.groups(data.first)).values[0]
+        if self.recipe == "paper":
+            self._fit_published(data, token)
+        else:
+            self._fit_whitened(data, token)
+        return self
+
+    def _fit_published(self, data: Reference, token: Tensor) -> None:
+        recipe = self._chosen(_PUBLISHED[self.side, bool(data.outliers)])
+        shape = (self.heads or max(1, len(token) // recipe.queries), recipe.queries, len(token))
+        queries = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(token)
+        queries /= len(token) ** 0.5 if data.outliers else 1
+        heads = self._trained(queries, recipe, data, data.outliers)
+        self.views, self.slopes = [heads], token.new_ones(1)
+        self.offsets = token.new_zeros(1) if data.outliers else -heads.regulariser()[None]
+
+    def _fit_whitened(self, data: Reference, token: Tensor) -> None:
+        is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
+        aside, rest = data[is_aside], data[~is_aside]
+        self.whitening = TokenWhitening.of(self.source.corpus(rest), token.dtype)
+        plain = Recipe(0.25, 1, 0, 32, 0.003, 1.0)
+        # With outliers, the options are those of the heads that learn from them.
+        recipe = plain if data.outliers else self._chosen(plain)
+        axes = _axes(token, None if data.outliers else self.heads, recipe.queries)
+        self.views, weights = [self._trained(axes, recipe, rest, None)], [_HEADS]
+        if data.outliers:
+            steps = min(1000, max(50, len(data.outliers) // 2))
+            recipe = self._chosen(plain._replace(beta=0.5, steps=steps))
+            count = self.heads or max(1, len(token) // (2 * recipe.queries))
+            axes = _axes(token, count, recipe.queries)
+            self.views.append(self._trained(axes, recipe, rest, data.outliers))
+            weights.append(_TRAINED_HEADS)
+        if self.span:
+            self.views.append(OddestSpan(self.span))
+            weights.append(_SPAN)
+        logs = torch.cat([*map(self._distances, self._corpus(aside))]).clamp_min(_TINY).log()
+        low, median, high = logs.quantile(logs.new_tensor([0.25, 0.5, 0.75]), dim=0)
+        slope, threshold = logs.new_tensor(weights).T
+        self.slopes = slope / (high - low).clamp_min(1e-3)
+        self.offsets = -self.slopes * median - slope * threshold
+
+    def _chosen(self, defaults: Recipe) -> Recipe:
+        given = {name: getattr(self, name) for name in Recipe._fields}
+        return defaults._replace(**{name: x for name, x in given.items() if x is not None})
+
+    def _trained(
+        self, queries: Tensor, recipe: Recipe, normal: Reference, outliers: Reference | None
+    ) -> AttentionHeads:
+        heads = AttentionHeads(queries, recipe.beta)
+        if recipe.steps:
+            unknown = batches(outliers, self._corpus, recipe.batch_size) if outliers else None
+            train(heads, batches(normal, self._corpus, recipe.batch_size), unknown, recipe)
+        heads.fit_prototype(self._corpus(normal))
+        return heads
+
+    def _corpus(self, data: Reference) -> Iterator[Ragged]:
+        return map(self._whitened, self.source.corpus(data))
+
+    def _whitened(self, tokens: Ragged) -> Ragged:
+        return self.whitening(tokens) if self.whitening else tokens
+
+    def _distances(self, tokens: Ragged) -> Tensor:
+        """[rows, views]"""
+        return torch.stack([view(tokens) for view in self.views], 1)
+
+    def _evidence(self, distances: Tensor) -> Tensor:
+        scaled = distances.clamp_min(_TINY).log() if self.whitening else distances
+        return scaled * self.slopes + self.offsets
+
+    def forward(self, signals: Signals) -> Tensor:
+        distances = [self._distances(self._whitened(x)) for x in self.source.groups(signals)]
+        return self._evidence(torch.cat(distances)).logsumexp(1)
+
+    @property
+    def explains(self) -> bool:
+        return self.side == "input"
+
+    def explain(self, signals: Signals) -> Ragged:
+        """Each view's share of the score, dealt out to the tokens. A row's add up to 1."""
+        parts = []
+        for tokens in map(self._whitened, self.source.groups(signals)):
+            distances = self._distances(tokens)
+            shares = self._evidence(distances).softmax(1) / distances.clamp_min(_TINY)
+            by_view = torch.stack([view.contributions(tokens) for view in self.views], 1)
+            parts.append((by_view * shares[tokens.row]).sum(1))
+        return Ragged(torch.cat(parts), signals.ragged(self.source.key).lengths)
+
+
+def _axes(token: Tensor, heads: int | None, queries: int) -> Tensor:
+    """[heads, queries, width]: whitening directions, the quietest first, then their opposites."""
+    width = len(token)
+    count = queries * (heads or max(1, width // queries))
+    require(
+        count <= 2 * width,
+        f"ap-ood: heads times queries is {count}, and tokens of width {width} allow {2 * width}. "
+        'Lower them, or pass recipe="paper".',
+    )
+    axes = torch.eye(width, dtype=token.dtype, device=token.device)
+    return torch.cat([axes, -axes])[:count].view(-1, queries, width).clone()

@@ -1,0 +1,66 @@
+"""Any detector of features, on the mean of a row's token states.
+
+This is how the text baselines (Ren et al., arXiv 2209.15558) see a generator's output, or an
+inner layer. On the input side, an encoder's features are such a mean already.
+"""
+
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from shiftguard.detectors.base import Detector, registry
+from shiftguard.detectors.reference import Reference
+from shiftguard.detectors.token_source import Side, TokenSource
+from shiftguard.errors import require
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.tokens import Layer
+from shiftguard.parts import Count, fitted
+from shiftguard.signals import Signals
+from shiftguard.stats.segments import row_means
+
+
+class MeanPooled(Detector):
+    needs_head = False
+    detector: str | Detector = "mahalanobis"
+    side: Side = "input"
+    layer: Layer = None
+    max_tokens: Count = 64  # to generate
+
+    pooled: Detector = fitted()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["name"] = "mean-pooled"  # on the class, it would enter the registry
+        inner = registry.create(self.detector)
+        require(
+            not inner.needs_head and type(inner).needs is Detector.needs,
+            f"MeanPooled takes a detector that reads features alone, and {inner.name} does not. "
+            "Choose mahalanobis, mahalanobis++, relative-mahalanobis or knn.",
+        )
+
+    @property
+    def source(self) -> TokenSource:
+        return TokenSource(self.side, self.layer, self.max_tokens)
+
+    @property
+    def extra_passes(self) -> bool:  # type: ignore[override]
+        return self.side == "output"
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        return (self.source.need(model, self.name),)
+
+    def fit(self, data: Reference) -> Self:
+        def means(rows: Reference) -> Reference:
+            features = torch.cat([*map(row_means, self.source.corpus(rows))])
+            return Reference.of(Signals(features), rows.labels)
+
+        outliers = means(data.outliers) if data.outliers else None
+        self.pooled = registry.create(self.detector).fit(replace(means(data), outliers=outliers))
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        features = torch.cat([row_means(tokens) for tokens in self.source.groups(signals)])
+        scores: Tensor = self.pooled(Signals(features))
+        return scores
