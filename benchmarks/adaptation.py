@@ -64,7 +64,8 @@ def named(*names):
 
 
 def every_adapter():
-    rest = (name for name in sg.adapters.names() if name not in (*HEAD_ONLY, *COSTLY))
+    """auto has a benchmark of its own."""
+    rest = (name for name in sg.adapters.names() if name not in (*HEAD_ONLY, *COSTLY, "auto"))
     return HEAD_ONLY | named(*rest)
 
 
@@ -137,7 +138,7 @@ def imagenet_setting(data, model, **options):
         "model": model,
         "data": data / "imagenet/val1k.parquet",
         "held_out": table(data, "imagenet/train1k", slice(128)),
-        "severity": 3,
+        "severity": 5,
         "clean": False,
         **options,
     }
@@ -148,7 +149,7 @@ def cifar_run(data):
 
 
 def vit_run(data):
-    adapters = HEAD_ONLY | named("tent", "eata", "nctta")
+    adapters = HEAD_ONLY | named("tent", "nctta")
     return Run("vit-tiny", adapters, imagenet_setting(data, VIT_TINY, shifts=FOUR, rows=384))
 
 
@@ -191,7 +192,7 @@ def costly(data):
 def foa(data):
     # It takes 28 passes a batch and no gradients, so half precision serves.
     model = timm.create_model(f"hf-hub:{VIT_TINY}", pretrained=True).bfloat16()
-    setting = imagenet_setting(data, model, shifts=THREE, rows=200, batch_size=50)
+    setting = imagenet_setting(data, model, shifts=THREE, severity=3, rows=200, batch_size=50)
     Run("vit-tiny-foa", {"neo": PublishedNeo(), "foa": "foa"}, setting).show("FOA, on ViT-Tiny")
 
 

@@ -3,14 +3,13 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shiftguard import progress
-from shiftguard.adapters import Adapter, Normal, registry
+from shiftguard.adapters import Adapter, registry
 from shiftguard.adapters.terms import class_vectors
 from shiftguard.data import Source, open_data
 from shiftguard.data.labels import UNLABELLED, require_better_than_chance
@@ -21,9 +20,9 @@ from shiftguard.evaluation.replay import UNADAPTED, Replay, Trace
 from shiftguard.evaluation.samples import Sample, draw
 from shiftguard.evaluation.shifts import CLEAN, OwnShift, Shift, named_shifts
 from shiftguard.evaluation.streams import SKEWED, STREAMS, Domain, Entry, Stream, plan
-from shiftguard.extraction import default_batch_size, prepared_batches
+from shiftguard.extraction import default_batch_size
 from shiftguard.fitting import Gathering
-from shiftguard.models import Inputs, TappedModel, load_model
+from shiftguard.models import TappedModel, load_model
 from shiftguard.models.loading import DeviceLike, ModelLike
 from shiftguard.signals import plain_tensors
 
@@ -169,12 +168,12 @@ def _prepare(
     seen, refused, data = set(), [], None
     if normal is not None:
         size = max(batch_size, default_batch_size(model))
-        material = Gathering(normal, None, None, None, (), size, lambda model: None).run(model)
-        model, seen = (
-            material.model,
-            set(material.census.fitted_digests.numpy().view("u8").tolist()),
+        monitored = any(hasattr(adapters[name], "drift") for name in fitted)
+        material = Gathering(normal, None, None, None, (), size, lambda _: None, monitored).run(
+            model
         )
-        data = Normal(material.reference, partial(_inputs, model, normal, batch_size))
+        model, data = material.model, material.normal(normal, batch_size)
+        seen = set(material.digests.numpy().view("u8").tolist())
     model.softmax_head("stress")
     for name, adapter in adapters.items():
         try:
@@ -185,12 +184,6 @@ def _prepare(
         except ShiftguardError as error:
             refused.append(Refusal(name, None, str(error)))
     return model, seen, refused
-
-
-def _inputs(model: TappedModel, normal: Source, batch_size: int) -> Iterator[Inputs]:
-    require(normal.size, "This adapter reads held_out twice. Pass a list, not an iterator.")
-    batches = prepared_batches(model, normal, batch_size)
-    return (batch.inputs for batch in batches if batch.inputs is not None)
 
 
 def _unseen(sample: Sample, seen: set[int]) -> Sample:
