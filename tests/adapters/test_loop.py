@@ -193,6 +193,22 @@ def test_the_choice_of_layers():
         trained(vit, Tent(layers=["block"]))
 
 
+@pytest.mark.parametrize("flatten", [torch.Tensor.view, torch.Tensor.reshape])
+def test_the_memory_layout_changes_no_answer(flatten):
+    class Deep(nn.Sequential):
+        def forward(self, x):
+            *body, head = self
+            for layer in body:
+                x = layer(x)
+            return head(flatten(x, len(x), -1))
+
+    body = [layer for _ in range(4) for layer in (nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3))]
+    network, x = Deep(*body, nn.Linear(192, 4)), shifted(16)
+    model = sg.adapt(network, "tent")
+    torch.testing.assert_close(model(x), copy.deepcopy(network)(x), rtol=1e-4, atol=1e-4)
+    assert model.adapter.network.channels_last == (flatten is torch.Tensor.reshape)
+
+
 def test_reset_every_returns_to_the_source():
     model, x = sg.adapt(image_model("vit"), Tent(lr=0.1, reset_every=2)), shifted(8)
     first, second, third = model(x), model(x), model(x)

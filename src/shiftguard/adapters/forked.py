@@ -24,7 +24,7 @@ class ForkAdapter(Adapter):
         return np.random.default_rng([seed, self.steps])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "network"}
+        return {name: value for name, value in vars(self).items() if name != "network"}
 
 
 class BatchNormAdapter(ForkAdapter):

@@ -109,8 +109,7 @@ class GradientAdapter(BatchNormAdapter):
 
     def forward(self, feed: Feed) -> Signals:
         inputs = feed.inputs
-        alone = self.needs_company and self.is_lone_row(len(inputs))
-        if self.frozen or alone:
+        if self.frozen or (self.needs_company and self.is_lone_row(len(inputs))):
             return self.run(inputs, self.weights)
         weights = self.current_weights().requires_grad_()
         if self.rows_interact:

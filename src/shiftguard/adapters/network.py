@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from shiftguard.adapters.batch_norm import BatchStatistics
-from shiftguard.errors import UnsoundError, require
+from shiftguard.errors import ShiftguardError, UnsoundError, require
 from shiftguard.models import Inputs, Need, TappedModel
 from shiftguard.signals import Signals, widen
 
@@ -62,7 +62,6 @@ class Network:
     def __init__(self, model: TappedModel, layers: Sequence[str], method: str) -> None:
         self.model = model.fork()
         self.statistics = BatchStatistics(self.model, method)
-        self.channels_last = model.twin is not None  # the twin shows that the model can take it
         chosen = set(layers)
         self.trained: dict[str, Tensor] = {}  # the source's values, by name
         self._slots: dict[int, list[tuple[nn.Module, str]]] = {}  # tied weights have several
@@ -72,6 +71,13 @@ class Network:
                     if id(value) not in self._slots:
                         self.trained[f"{path}.{name}".lstrip(".")] = value
                     self._slots.setdefault(id(value), []).append((layer, name))
+        convolutions = sum(isinstance(x, nn.Conv2d) for x in self.model.module.modules())
+        self.channels_last = convolutions >= 4 and model.example is not None  # which is faster
+        if self.channels_last and model.example is not None:
+            try:
+                self(model.example, None, prior=1)
+            except ShiftguardError:  # a `.view` in the model rules it out
+                self.channels_last = False
 
     def source_weights(self) -> Tensor:
         """θ₀, in float32 or wider."""
