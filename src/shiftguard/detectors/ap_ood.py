@@ -5,8 +5,8 @@ from those of the whole normal corpus (attention_heads.py). The recipe "paper" t
 queries on the raw states, and s = d − R, or d with outliers. It was made for 100,000 texts.
 
 The recipe "whitened" suits far fewer. It whitens the tokens and joins up to three views:
-  - heads whose queries are the whitening directions, which as β → 0 is a Mahalanobis distance;
-  - with outliers, heads trained from there on the paper's semi-supervised loss;
+  - heads whose queries are the Mahalanobis directions, whose d is that distance as β → 0;
+  - with outliers, heads trained on the paper's semi-supervised loss;
   - the oddest span of a few tokens.
 With z the log of a view, less its median and over its interquartile range on normal rows that
 were kept aside, s = LSE(z_heads, 2·z_trained, 3·(z_span − 0.8)).
@@ -24,7 +24,7 @@ from shiftguard.detectors.attention_training import Recipe, batches, train
 from shiftguard.detectors.base import Detector
 from shiftguard.detectors.reference import Reference
 from shiftguard.detectors.token_source import Side, TokenSource
-from shiftguard.detectors.token_whitening import OddestSpan, TokenWhitening
+from shiftguard.detectors.token_whitening import OddestSpan, TokenWhitening, mahalanobis_queries
 from shiftguard.errors import UnsoundError, require
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.tokens import Layer
@@ -40,6 +40,9 @@ _PUBLISHED = {
     ("output", False): Recipe(0.5, 16, 1000, 512, 0.01, 1.0),
     ("output", True): Recipe(2.0, 16, 1000, 512, 0.01, 10.0),
 }
+_UNTRAINED = Recipe(
+    beta=0.1, queries=1, steps=0, batch_size=32, learning_rate=3e-3, outlier_weight=1
+)
 # Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
 _HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (3.0, 0.8)
 _TINY = 1e-30
@@ -54,7 +57,9 @@ class APOOD(Detector):
     side: Side = "input"
     layer: Layer = None
     max_tokens: Count = 64  # to generate, on the output side
-    span: Annotated[int, pydantic.Field(ge=0, le=64)] = 4  # tokens; 0 leaves this view out
+    span: Annotated[int, pydantic.Field(ge=0, le=64)] | None = (
+        None  # tokens; 0 leaves this view out
+    )
     heads: Count | None = None
     beta: Positive | None = None
     queries: Count | None = None  # of each head
@@ -106,27 +111,37 @@ class APOOD(Detector):
     def _fit_whitened(self, data: Reference, token: Tensor) -> None:
         is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
         aside, rest = data[is_aside], data[~is_aside]
-        self.whitening = TokenWhitening.of(self.source.corpus(rest), token.dtype)
-        plain = Recipe(0.25, 1, 0, 32, 0.003, 1.0)
-        # With outliers, the options are those of the heads that learn from them.
-        recipe = plain if data.outliers else self._chosen(plain)
-        axes = _axes(token, None if data.outliers else self.heads, recipe.queries)
-        self.views, weights = [self._trained(axes, recipe, rest, None)], [_HEADS]
+        unit_mean = self.side == "input" and self.layer is None and _has_unit_features(data)
+        self.whitening = TokenWhitening.of(self.source.corpus(rest), unit_mean, token.dtype)
+        self.views, weights = [self._unsupervised_heads(rest, token)], [_HEADS]
         if data.outliers:
-            steps = min(1000, max(50, len(data.outliers) // 2))
-            recipe = self._chosen(plain._replace(beta=0.5, steps=steps))
-            count = self.heads or max(1, len(token) // (2 * recipe.queries))
-            axes = _axes(token, count, recipe.queries)
-            self.views.append(self._trained(axes, recipe, rest, data.outliers))
+            self.views.append(self._semi_supervised_heads(rest, data.outliers, token))
             weights.append(_TRAINED_HEADS)
-        if self.span:
-            self.views.append(OddestSpan(self.span))
+        # In a sentence encoder's last layer every token describes the whole text.
+        if span := ((0 if unit_mean else 4) if self.span is None else self.span):
+            self.views.append(OddestSpan(span))
             weights.append(_SPAN)
         logs = torch.cat([*map(self._distances, self._corpus(aside))]).clamp_min(_TINY).log()
         low, median, high = logs.quantile(logs.new_tensor([0.25, 0.5, 0.75]), dim=0)
         slope, threshold = logs.new_tensor(weights).T
         self.slopes = slope / (high - low).clamp_min(1e-3)
         self.offsets = -self.slopes * median - slope * threshold
+
+    def _unsupervised_heads(self, normal: Reference, token: Tensor) -> AttentionHeads:
+        # With outliers, the options are those of the heads that learn from them.
+        recipe = _UNTRAINED if normal.outliers else self._chosen(_UNTRAINED)
+        count = (not normal.outliers and self.heads) or len(token) // recipe.queries
+        directions = mahalanobis_queries(self._corpus(normal)).to(token)
+        return self._trained(_dealt(directions, count, recipe.queries), recipe, normal, None)
+
+    def _semi_supervised_heads(
+        self, normal: Reference, outliers: Reference, token: Tensor
+    ) -> AttentionHeads:
+        steps = min(1000, max(50, len(outliers) // 2))
+        recipe = self._chosen(_UNTRAINED._replace(beta=0.5, steps=steps))
+        count = self.heads or len(token) // (2 * recipe.queries)
+        axes = torch.eye(len(token)).to(token)
+        return self._trained(_dealt(axes, count, recipe.queries), recipe, normal, outliers)
 
     def _chosen(self, defaults: Recipe) -> Recipe:
         given = {name: getattr(self, name) for name in Recipe._fields}
@@ -175,14 +190,18 @@ class APOOD(Detector):
         return Ragged(torch.cat(parts), signals.ragged(self.source.key).lengths)
 
 
-def _axes(token: Tensor, heads: int | None, queries: int) -> Tensor:
-    """[heads, queries, width]: whitening directions, the quietest first, then their opposites."""
-    width = len(token)
-    count = queries * (heads or max(1, width // queries))
+def _has_unit_features(data: Reference) -> bool:
+    """As a sentence encoder has, whose token states mean something only up to their scale."""
+    lengths = data.sample(16).map(lambda signals: signals.features.norm(dim=1))
+    return bool((lengths - 1).abs().max() < 1e-4)
+
+
+def _dealt(directions: Tensor, heads: int, queries: int) -> Tensor:
+    """[heads, queries, width]: the first of the directions and, after them, their opposites."""
+    count, width = max(1, heads) * queries, len(directions)
     require(
         count <= 2 * width,
         f"ap-ood: heads times queries is {count}, and tokens of width {width} allow {2 * width}. "
         'Lower them, or pass recipe="paper".',
     )
-    axes = torch.eye(width, dtype=token.dtype, device=token.device)
-    return torch.cat([axes, -axes])[:count].view(-1, queries, width).clone()
+    return torch.cat([directions, -directions])[:count].view(-1, queries, width).clone()

@@ -8,24 +8,54 @@ from torch import Tensor
 
 from shiftguard.parts import Part
 from shiftguard.signals import Ragged
-from shiftguard.stats.moments import moments
-from shiftguard.stats.segments import row_maxima, trailing_sums
+from shiftguard.stats.moments import Moments, moments
+from shiftguard.stats.segments import row_maxima, row_means, trailing_sums
 from shiftguard.stats.whitening import ridge
 
 
 class TokenWhitening(Part):
     origin: Tensor  # [width]
-    directions: Tensor  # [width, width]: the covariance's eigenvectors, the quietest first
+    directions: Tensor  # [width, width], in columns
+    unit_mean: bool  # first scale each row so that its mean has length 1
 
     @classmethod
-    def of(cls, corpus: Iterable[Ragged], dtype: torch.dtype) -> Self:
-        stats = moments(((x.values, torch.zeros_like(x.row)) for x in corpus), 1)
-        variances, directions = torch.linalg.eigh(stats.total)
-        spread = (variances + ridge(stats.total, stats.rows)).clamp_min(1e-12).sqrt()
-        return cls(stats.mean.to(dtype), (directions / spread).to(dtype).contiguous())
+    def of(cls, corpus: Iterable[Ragged], unit_mean: bool, dtype: torch.dtype) -> Self:
+        stats = _moments(_scaled(tokens, unit_mean) for tokens in corpus)
+        return cls(stats.mean.to(dtype), _directions(stats, None).to(dtype), unit_mean)
 
     def forward(self, tokens: Ragged) -> Ragged:
-        return Ragged((tokens.values - self.origin) @ self.directions, tokens.lengths)
+        centred = _scaled(tokens, self.unit_mean) - self.origin
+        return Ragged(centred @ self.directions, tokens.lengths)
+
+
+def mahalanobis_queries(white: Iterable[Ragged]) -> Tensor:
+    """[width, width]: rows that whiten the mean-pooled states, scaled to length 1 on average.
+
+    The fewer the rows, the more their covariance is shrunk towards that of the tokens.
+    """
+    stats = _moments(map(row_means, white))
+    width = len(stats.mean)
+    queries = _directions(stats, width / (width + stats.rows)).T
+    return queries / queries.square().sum(1).mean().sqrt()
+
+
+def _scaled(tokens: Ragged, unit_mean: bool) -> Tensor:
+    if not unit_mean:
+        return tokens.values
+    lengths = row_means(tokens).square().sum(1, keepdim=True).sqrt().clamp_min(1e-12)
+    return tokens.values / lengths[tokens.row]
+
+
+def _moments(chunks: Iterable[Tensor]) -> Moments:
+    return moments(((x, x.new_zeros(len(x), dtype=torch.int64)) for x in chunks), classes=1)
+
+
+def _directions(stats: Moments, shrinkage: float | None) -> Tensor:
+    """The covariance's eigenvectors over their spreads, the quietest first."""
+    variances, directions = torch.linalg.eigh(stats.total)
+    added = ridge(stats.total, stats.rows, shrinkage)
+    scaled: Tensor = directions / (variances + added).clamp_min(1e-12).sqrt()
+    return scaled.contiguous()
 
 
 class OddestSpan(Part):

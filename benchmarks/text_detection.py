@@ -1,0 +1,196 @@
+"""AP-OOD against the text baselines, in the paper's two settings and on foreign spans."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import mean
+
+import torch
+import xxhash
+from text_settings import SETTINGS, T5, length
+
+from shiftguard.data import open_data
+from shiftguard.detectors import (
+    APOOD,
+    KNN,
+    Entropy,
+    Mahalanobis,
+    MahalanobisPlusPlus,
+    MeanPooled,
+    Perplexity,
+    Reference,
+    RelativeMahalanobis,
+)
+from shiftguard.extraction import extracted_batches
+from shiftguard.models import load_model
+from shiftguard.signals import Signals
+from shiftguard.stats.ranks import auroc
+
+from common import MINILM, arguments, cached, show
+
+GPT2 = "distilbert/distilgpt2"
+WRITTEN = 32  # tokens, on the output side
+SHORT_PAPER = {"steps": 300, "batch_size": 64}
+
+tapped = cache(load_model)
+
+
+@cache
+def texts_of(data, setting, split):
+    return SETTINGS[setting](data, split)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A setting, as one model shows it to one kind of detector."""
+
+    data: object
+    setting: str
+    split: str = "report"
+    model: str = T5
+    reader: object = APOOD()  # whose needs are gathered
+    rows: int | None = None  # of each unknown set; the normal set has twice as many
+
+    @property
+    def texts(self):
+        return texts_of(self.data, self.setting, self.split)
+
+    def signals(self, texts):
+        texts = [self.texts.prompt + text for text in texts] if self.model == T5 else texts
+
+        def compute():
+            model = tapped(self.model)
+            batches = extracted_batches(model, open_data(texts, "text"), needs, 256)
+            return Signals.concatenate([batch.signals.to("cpu") for batch in batches])
+
+        needs = self.reader.needs(tapped(self.model))
+        digest = xxhash.xxh3_64_hexdigest(repr((self.model, needs, texts)).encode())
+        return cached(f"text-{digest}", compute)
+
+    def measure(self, score):
+        """For each unknown set, AUROC and the share missed at 5% false alarms, in percent."""
+        normal = score(self.texts.normal[: self.rows and 2 * self.rows])
+        unknown = [score(texts[: self.rows]) for texts in self.texts.unknown.values()]
+        missed = [100 * float((x <= normal.quantile(0.95)).float().mean()) for x in unknown]
+        return [100 * auroc(normal, x) for x in unknown], missed
+
+    def result(self, detector, outliers=0, fitting=None):
+        normal = Reference.of(self.signals(self.texts.fitting[:fitting]))
+        unknown = Reference.of(self.signals(self.texts.outliers)[:outliers]) if outliers else None
+        detector = detector.fresh().fit(replace(normal, outliers=unknown))
+        return self.measure(lambda texts: detector(self.signals(texts)))
+
+
+def percent(values):
+    return [f"{value:.1f}" for value in values]
+
+
+def summary(results):
+    return percent(x for aurocs, missed in results for x in (mean(aurocs), mean(missed)))
+
+
+def summary_header(settings=SETTINGS):
+    return [f"{setting}: {what}" for setting in settings for what in ("AUROC", "missed")]
+
+
+def input_side(data):
+    detectors = {
+        "Mahalanobis, no shrinkage": Mahalanobis(shrinkage=0),
+        "Mahalanobis": Mahalanobis(),
+        "Mahalanobis++": MahalanobisPlusPlus(),
+        "KNN": KNN(),
+        "AP-OOD, published recipe": APOOD.paper(**SHORT_PAPER),
+        "AP-OOD, `span=0`": APOOD(span=0),
+        "AP-OOD": APOOD(),
+    }
+    for setting in SETTINGS:
+        trial = Trial(data, setting)
+        results = {"Length alone": trial.measure(lambda x: torch.tensor([*map(length, x)]) * 1.0)}
+        results |= {title: trial.result(detector) for title, detector in detectors.items()}
+        rows = [[title, *percent(x[0]), *summary([x])] for title, x in results.items()]
+        show(setting, ["", *trial.texts.unknown, "Mean AUROC", "Missed"], rows)
+
+
+def with_outliers(data):
+    runs = [("AP-OOD", APOOD(), count) for count in (0, 8, 64, 512)]
+    runs += [("AP-OOD, published recipe", APOOD.paper(**SHORT_PAPER), 512)]
+    runs += [("Relative Mahalanobis", RelativeMahalanobis(), count) for count in (8, 64, 512)]
+    rows = [
+        [title, count, *summary(Trial(data, x).result(detector, outliers=count) for x in SETTINGS)]
+        for title, detector, count in runs
+    ]
+    show("Known outliers", ["", "Outliers", *summary_header()], rows)
+
+
+def output_side(data):
+    settings, side = ["Summarisation", "Translation"], {"side": "output", "max_tokens": WRITTEN}
+    detectors = {
+        "Mahalanobis": MeanPooled("mahalanobis", **side),
+        "KNN": MeanPooled("knn", **side),
+        "Perplexity": Perplexity(**side),
+        "AP-OOD, `span=0`": APOOD(span=0, **side),
+        "AP-OOD": APOOD(**side),
+    }
+    trials = [Trial(data, x, reader=APOOD(**side), rows=100) for x in settings]
+    rows = [[title, *summary(x.result(d) for x in trials)] for title, d in detectors.items()]
+    entropy = Entropy(max_tokens=WRITTEN)
+    trials = [Trial(data, x, reader=entropy, rows=20) for x in settings]
+    rows.append(["Entropy", *summary(x.result(entropy, fitting=1) for x in trials)])
+    show("Output side", ["", *summary_header(settings)], rows)
+
+
+def other_models(data):
+    detectors = {
+        "Mahalanobis": Mahalanobis(),
+        "Mahalanobis++": MahalanobisPlusPlus(),
+        "KNN": KNN(),
+        "AP-OOD": APOOD(),
+    }
+    rows = []
+    for model in (MINILM, GPT2):
+        trials = [Trial(data, setting, model=model, rows=100) for setting in SETTINGS]
+        for title, detector in detectors.items():
+            rows.append([model.split("/")[1], title, *summary(x.result(detector) for x in trials)])
+    trials = [replace(x, reader=Perplexity()) for x in trials]
+    results = (x.result(Perplexity(), fitting=1) for x in trials)
+    rows.append([GPT2.split("/")[1], "Perplexity of the input", *summary(results)])
+    show("Other models", ["Model", "", *summary_header()], rows)
+
+
+def corpus_size(data):
+    rows = [
+        [title, size, *summary(Trial(data, x).result(detector, fitting=size) for x in SETTINGS)]
+        for size in (50, 250)
+        for title, detector in (("Mahalanobis", Mahalanobis()), ("AP-OOD", APOOD()))
+    ]
+    show("Fewer texts", ["", "Texts", *summary_header()], rows)
+
+
+def sweep(data):
+    options = [
+        {},
+        *({"beta": beta} for beta in (0.02, 0.5, 1.0)),
+        *({"heads": heads} for heads in (64, 256, 1024)),
+        *({"queries": queries} for queries in (4, 16)),
+        {"steps": 50},
+        *({"span": span} for span in (0, 1, 8)),
+    ]
+    trials = [Trial(data, setting, "tuning") for setting in SETTINGS]
+    detectors = [Mahalanobis(), *(APOOD(**option) for option in options)]
+    rows = [[f"`{d}`", *summary(x.result(d) for x in trials)] for d in detectors]
+    show("Sweep, on the tuning split", ["", *summary_header()], rows)
+
+
+PARTS = {
+    "input": input_side,
+    "outliers": with_outliers,
+    "size": corpus_size,
+    "output": output_side,
+    "models": other_models,
+    "sweep": sweep,
+}
+
+if __name__ == "__main__":
+    given = arguments(__doc__, PARTS)
+    with torch.no_grad():
+        for part in given.only:
+            PARTS[part](given.data)
