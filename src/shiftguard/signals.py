@@ -28,6 +28,10 @@ class Ragged:
     @property
     def row(self) -> Tensor:
         """The row that each value belongs to."""
+        if torch.compiler.is_exporting():  # the ONNX exporter lacks this form of repeat
+            ends = self.lengths.new_zeros(self.values.shape[0] + 1)
+            ends = ends.scatter_add(0, self.lengths.cumsum(0), torch.ones_like(self.lengths))
+            return ends.cumsum(0)[:-1]
         return torch.repeat_interleave(self.lengths, output_size=self.values.shape[0])
 
     def padded(self) -> Tensor:

@@ -17,7 +17,10 @@ from torchvision import transforms
 import shiftguard as sg
 from shiftguard.detectors import Fold, GradPCA
 
-from helpers import Setting, as_picture, blobs, image_model, images, picture_transform
+from helpers import Setting, as_picture, blobs, image_model, images, picture_transform, texts
+
+WORDS = " ".join(texts(9)[0]).split()
+AROUND_THE_WINDOW = [" ".join(WORDS[:count]) for count in (1, 13, 14, 15, 16, 28, 29, 30, 50)]
 
 
 class Exported:
@@ -66,7 +69,9 @@ def accepting(detector):
     for setting in map(Setting, ("cnn", "classifier", "seq2seq")):
         try:
             guard = sg.Guard(setting.model(), detector=detector, **setting.options())
-            return guard.fit(setting.data(100)), setting.data(11, seed=1)
+            return guard.fit(setting.data(100)), (
+                AROUND_THE_WINDOW if setting.is_text else setting.data(8)
+            )
         except sg.UnsoundError:
             continue
     raise AssertionError(f"{detector} accepts no model")
@@ -87,7 +92,7 @@ def test_a_detector_exports_or_is_refused_by_name(detector, tmp_path):
         assert_agree(Exported(guard, tmp_path)(data), guard(data))
 
 
-@pytest.mark.parametrize("kind", ["classifier", "seq2seq"])
+@pytest.mark.parametrize("kind", ["causal-classifier", "seq2seq"])
 def test_a_loaded_guard_exports(kind, tmp_path):
     setting = Setting(kind)
     guard = sg.Guard(setting.model(), **setting.options()).fit(setting.data(100))
@@ -96,6 +101,7 @@ def test_a_loaded_guard_exports(kind, tmp_path):
     for rows in (1, 9):
         data = setting.data(rows, seed=rows)
         assert_agree(exported(data), guard(data))
+    assert_agree(exported(AROUND_THE_WINDOW), guard(AROUND_THE_WINDOW))
 
 
 def test_the_manuals_example_needs_no_torch_and_a_bad_row_is_flagged(tmp_path):

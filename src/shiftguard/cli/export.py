@@ -20,4 +20,4 @@ def export(
     with progress.showing(), progress.task("Exporting"):
         loaded.export(output)
     display.say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)", "bold")
-    display.say("ONNX Runtime agrees with the guard on new inputs, at two batch sizes.")
+    display.say("ONNX Runtime agrees with the guard on new inputs, at three batch sizes.")

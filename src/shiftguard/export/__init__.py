@@ -14,7 +14,7 @@ from shiftguard.adapters.neo import Neo
 from shiftguard.errors import ShiftguardError, UnsoundError, extra, first_line, require
 from shiftguard.export.graph import Graph
 from shiftguard.export.metadata import metadata
-from shiftguard.export.samples import sample_inputs
+from shiftguard.export.samples import sample
 from shiftguard.files import replacing
 from shiftguard.models import TappedModel
 from shiftguard.pipeline import Pipeline
@@ -40,10 +40,10 @@ def export(model: TappedModel, pipeline: Pipeline, path: Path) -> None:
     model = replace(model, probe=copy.deepcopy(model.probe)).converted(
         lambda x: widen(x.cpu()) if x.is_floating_point() else x.cpu()
     )
-    model.trace(example := sample_inputs(model, rows=3))
+    model.trace(sample(model, rows=3).for_guard)
     if pipeline.adapter:
         pipeline.adapter.bind(model)
-    graph = Graph(model, pipeline, example)
+    graph = Graph(model, pipeline, sample(model, rows=3, long=True).for_graph)
     with replacing(path) as partial, _naming_failures(graph):
         exported = _convert(graph)
         exported.metadata_props.update(metadata(graph))

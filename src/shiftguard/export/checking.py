@@ -9,10 +9,10 @@ from torch import Tensor
 from shiftguard.adapters import Feed
 from shiftguard.errors import require
 from shiftguard.export.graph import Graph
-from shiftguard.export.samples import sample_inputs
+from shiftguard.export.samples import sample
 
-# Neither is the size that the graph was traced at. The last takes NEO past its warm-up.
-BATCH_SIZES = (1, 16)
+# None is the size that the graph was traced at. The last takes NEO past its warm-up.
+BATCH_SIZES = (1, 2, 16)
 TOLERANCE = 2e-3
 
 
@@ -23,12 +23,12 @@ def require_agreement(path: Path, graph: Graph) -> None:
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     pipeline = graph.pipeline
     for rows in BATCH_SIZES:
-        inputs = sample_inputs(graph.model, rows)
-        arguments = zip(graph.input_names, graph.arguments(inputs), strict=True)
+        inputs = sample(graph.model, rows, long=rows == 2)
+        arguments = zip(graph.input_names, graph.arguments(inputs.for_graph), strict=True)
         arrays = session.run(graph.output_names, {name: x.numpy() for name, x in arguments})
         found = dict(zip(graph.output_names, map(torch.tensor, arrays), strict=True))
 
-        feed = Feed(graph.model, inputs, pipeline.needs(graph.model))
+        feed = Feed(graph.model, inputs.for_guard, pipeline.needs(graph.model))
         expected = pipeline.columns(pipeline.signals(feed))
         require(expected["finite"].all(), "its outputs are not finite on random inputs")
         if graph.adapter:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from shiftguard.adapters.base import HeadAdapter, State
+from shiftguard.export.windows import Windows
 from shiftguard.models import Inputs, TappedModel
+from shiftguard.models.text import Tokenizer
 from shiftguard.pipeline import Pipeline
 from shiftguard.signals import Signals
 
@@ -22,6 +24,8 @@ class Graph(nn.Module):
         super().__init__()
         self.network = model.module  # as a submodule, its weights keep their names
         self.model, self.pipeline, self.example = model, pipeline, example
+        tokenizer = model.preprocess
+        self.windows = Windows.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
         self.columns = [name for name in pipeline.column_names(model) if name in OUTPUTS]
         self.input_names = [*["input"] * len(example.args), *example.kwargs]
         self.output_names = list(self.columns)
@@ -53,14 +57,20 @@ class Graph(nn.Module):
         positional = len(self.example.args)
         kwargs = dict(zip(self.example.kwargs, tensors[positional:], strict=False))
         inputs = Inputs(tensors[:positional], kwargs)
-        signals = self.model.gather(inputs, self.pipeline.needs(self.model))
-        usable, states = _usable(inputs), []
+        signals, usable, states = self._signals(inputs), _usable(inputs), []
         if self.adapter:
             signals, state = self._adapted(signals, tensors[-1], usable & signals.finite())
             states.append(state)
         columns = self.pipeline.columns(signals)
         usable = usable & columns["finite"]
         return (*(_or_unjudged(name, columns[name], usable) for name in self.columns), *states)
+
+    def _signals(self, inputs: Inputs) -> Signals:
+        needs = self.pipeline.needs(self.model)
+        if self.windows is None:
+            return self.model.gather(inputs, needs)
+        windows = self.windows.cut(inputs)
+        return self.windows.merge(self.model.gather(windows, needs), windows, inputs.main.shape[0])
 
     def _adapted(self, signals: Signals, packed: Tensor, rows: Tensor) -> tuple[Signals, Tensor]:
         assert self.adapter is not None

@@ -5,9 +5,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from shiftguard.export.graph import Graph
+from shiftguard.export.windows import whole_text_tokenizer
 from shiftguard.models.preprocessing import Preprocess, UserFunction
 from shiftguard.models.text import Tokenizer
 
@@ -22,7 +21,7 @@ def metadata(graph: Graph) -> dict[str, str]:
         "preprocessing": _describe(model.preprocess),
     }
     if isinstance(model.preprocess, Tokenizer):
-        values["tokenizer"] = _ready_tokenizer(model.preprocess)
+        values["tokenizer"] = json.loads(whole_text_tokenizer(model.preprocess).to_str())
     if pipeline.detector and pipeline.threshold:
         values |= {
             "detector": str(pipeline.detector),
@@ -40,11 +39,3 @@ def _describe(preprocess: Preprocess | None) -> dict[str, Any] | None:
         return None
     names = [name for name in preprocess.fields() if name != "definition"]
     return {"kind": preprocess.saved_as} | {name: getattr(preprocess, name) for name in names}
-
-
-def _ready_tokenizer(tokenizer: Tokenizer) -> Any:
-    """A tokenizer.json whose `encode_batch` gives the graph's inputs."""
-    backend = tokenizers.Tokenizer.from_str(tokenizer.definition.decode())
-    backend.enable_truncation(tokenizer.window)
-    backend.enable_padding(pad_id=tokenizer.pad_id)
-    return json.loads(backend.to_str())
