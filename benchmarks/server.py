@@ -68,32 +68,42 @@ def files(data, name, rows):
 
 def throughput(data):
     def compare(name, guard, rows, ways):
+        def in_small_batches():
+            """The most that a server can gather from clients that send one row each."""
+            for at in range(0, len(rows), CLIENTS):
+                guard(rows[at : at + CLIENTS])
+
         def ask(requests):
             assert set(send(port, requests)) == {200}
 
         with served(guard) as (_, port):
             runs = {way: partial(ask, requests) for way, requests in ways.items()}
-            seconds = race({"offline": lambda: guard(rows)} | runs, repeats=3)
-        for way in ways:
-            rates = (f"{len(rows) / seconds[x]:,.1f}" for x in ("offline", way))
-            yield name, way, *rates, f"{seconds['offline'] / seconds[way]:.0%}"
+            offline = {"offline": lambda: guard(rows), "offline, 16 at a time": in_small_batches}
+            seconds = race(offline | runs, repeats=3)
+        for way, taken in seconds.items():
+            yield name, way, f"{len(rows) / taken:,.1f}", f"{seconds['offline'] / taken:.0%}"
 
     def in_requests_of(size):
         parts = (texts[at : at + size] for at in range(0, len(texts), size))
         return [(JSON, json.dumps({"texts": part}).encode()) for part in parts]
 
-    photos = files(data, "imagenet/val1k", slice(192))
+    photos = files(data, "imagenet/val1k", slice(128))
     guard = sg.Guard(RESNET_18).fit(files(data, "imagenet/subset_val", slice(100)))
     rows = list(
-        compare("ResNet-18", guard, photos, {"1 JPEG": [("image/jpeg", x) for x in photos]})
+        compare(
+            "ResNet-18", guard, photos, {"served, 1 a request": [("image/jpeg", x) for x in photos]}
+        )
     )
 
-    texts = table(data, "text/clinc150_test", slice(2048))["text"]
+    texts = table(data, "text/clinc150_test", slice(1024))["text"]
     guard = sg.Guard(MINILM).fit(table(data, "text/clinc150_val", slice(1000))["text"])
     rows += compare(
-        "MiniLM", guard, texts, {"16 texts": in_requests_of(16), "1 text": in_requests_of(1)}
+        "MiniLM",
+        guard,
+        texts,
+        {"served, 16 a request": in_requests_of(16), "served, 1 a request": in_requests_of(1)},
     )
-    header = ["Model", "In a request", "Offline, rows/s", "Served, rows/s", "Share"]
+    header = ["Model", "Way", "Rows a second", "Of offline"]
     show(f"Throughput with {CLIENTS} clients, on the same cores", header, rows)
 
 

@@ -207,8 +207,7 @@ def test_a_preprocessing_function_counts_by_its_output(normal, tmp_path):
 
 def test_resumed_verdicts_equal_the_guards_own(tmp_path):
     setting = Setting("classifier")
-    options = {"detector": "ap-ood" if "ap-ood" in sg.detectors.names() else "auto"}
-    guard = sg.Guard(setting.model(), **options, **setting.options(), batch_size=4)
+    guard = sg.Guard(setting.model(), detector="ap-ood", **setting.options(), batch_size=4)
     guard.fit(setting.data(100))
     texts = [*setting.data(6, seed=1), "alpha beta gamma", "delta cat", "", " ", None, ""]
     expected = guard(texts).to_pandas(logits=True)

@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
 import shiftguard as sg
+from shiftguard.cli import app, options
 from shiftguard.data import open_data
 from shiftguard.evaluation.tally import Outlier
 from shiftguard.report import CheckReport, comparison_page, stress_page
@@ -156,6 +158,30 @@ def test_unusual_guards_and_streams():
     assert "labelled 200" in checked(sg.Guard(head, detector=None, adapter="neo"), features).answer
     head.weight.zero_()
     assert "Threshold" in checked(sg.Guard(head, detector="msp").fit(features), features).text
+
+
+def test_the_commands_write_reports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        options,
+        "model_arguments",
+        lambda _: {"model": image_model(), "preprocess": picture_transform()},
+    )
+    image_folder(tmp_path / "normal", 200), image_folder(tmp_path / "new", 20, seed=1)
+
+    def run(command):
+        return CliRunner().invoke(app, command.split(), catch_exceptions=False)
+
+    run("fit model normal -o guard")
+    for command, answer in {
+        "check guard new": "of 20 inputs",
+        "compare model normal --unknown new --detector msp": "msp ranks first",
+        "stress model new --shifted new --adapters neo": "Shift takes accuracy",
+    }.items():
+        run(f"{command} --report page.html")
+        assert answer in Page((tmp_path / "page.html").read_text(encoding="utf-8")).answer
+        with pytest.raises(sg.ShiftguardError, match="must end in"):
+            run(f"{command} --report guard/guard.json")
 
 
 def test_a_million_rows_make_a_small_page():

@@ -241,9 +241,10 @@ def test_who_may_ask(monkeypatch):
         serving.listen("127.0.0.1", 0, "short")
 
 
-def test_the_stream_survives_a_restart(tmp_path):
+@pytest.mark.parametrize("adapter", ["neo", "auto"])
+def test_the_stream_survives_a_restart(adapter, tmp_path):
     features = blobs(800)[0]
-    sg.Guard(head(), adapter="neo").fit(features[:600]).save(tmp_path / "guard")
+    sg.Guard(head(), adapter=adapter).fit(features[:600]).save(tmp_path / "guard")
     unbroken = sg.load(tmp_path / "guard", head())
 
     def started(guard=None):
@@ -254,7 +255,7 @@ def test_the_stream_survives_a_restart(tmp_path):
         with started() as client:
             assert_answers(client.post("/check", json={"tensors": rows.tolist()}), unbroken(rows))
             assert client.get("/drift").json() == pytest.approx(unbroken.drift.status())
-    with started(sg.Guard(head(), adapter="neo").fit(features[:500])) as client:
+    with started(sg.Guard(head(), adapter=adapter).fit(features[:500])) as client:
         assert client.get("/drift").json()["rows"] == 0
     with started() as client:
         assert metric(client, "drift_alarm") == 1

@@ -121,7 +121,7 @@ class TappedModel:
         example = example.to(self.device, self.dtype)
         example = example.with_main(example.main.clone())
         self.attach(self.site or self._find_site(example))
-        self.twin = self._build_twin(example)
+        self.twin = None if inputs.keep_output else self._build_twin(example)
         self.signature = example.signature()
         self.example = example
 

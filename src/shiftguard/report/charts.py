@@ -128,7 +128,7 @@ class Chart:
         across, up, length = float(self.across(x)), float(self.up(y)), 7 * len(text)
         places = {"note": (across + 9, up + 4), "note end": (across - 9 - length, up + 4)}
         if important:
-            places["note middle"] = (across - length / 2, up - 10)
+            places["note middle"] = (across - length / 2, up - 11)
         for style, (left, base) in places.items():
             crossed = (
                 abs(base - other_base) < 12 and left < end + 8 and start - 8 < left + length

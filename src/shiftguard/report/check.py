@@ -63,7 +63,7 @@ class CheckReport(Tally):
             classes=self._classes(),
             class_count=len(self._predicted),
             flags=self._flag_chart(since) if threshold else None,
-            evidence=self._evidence_chart(since) if self._timeline.evidence else None,
+            evidence=self._evidence_chart(since) if len(self._timeline.evidence) > 1 else None,
         )
 
     def _classes(self) -> list[tuple[str, int, int]]:

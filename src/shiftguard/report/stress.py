@@ -14,6 +14,7 @@ from shiftguard.report.page import percent, render
 
 _NOTICEABLE = 0.005  # of accuracy
 _CURVE_POINTS = 240
+_STEADY_ROWS = 32  # smoothed over fewer, chance would look like a trend
 _ALIGNMENTS = 6
 _GROUPS = {
     "correct": ("Right answers", "known"),
@@ -102,7 +103,7 @@ def _course_chart(result: StressResult) -> tuple[str, Chart]:
     starts = np.cumsum([0, *(len(part.correct) for part in parts)])
     ranked = [name for name in _ranked(result, stream) if name != UNADAPTED]
     styles = {UNADAPTED: "ink"} | series(ranked)
-    room = 130 // len(parts)  # characters for each name
+    room = 120 // len(parts)  # characters for each name
     names = [x.shift if len(x.shift) <= room else f"{x.shift[: room - 1]}…" for x in parts]
     ticks = dict(zip((starts[:-1] + starts[1:]) / 2, names, strict=True))
     x = Axis(f"Rows in the order of the stream: {starts[-1]:,} in all", 0, starts[-1], ticks)
@@ -120,7 +121,8 @@ def _course_chart(result: StressResult) -> tuple[str, Chart]:
 def _smoothed(correct: Array, parts: int) -> tuple[Array, Array]:
     chunks = np.array_split(correct, min(len(correct), max(8, _CURVE_POINTS // parts)))
     means = np.array([chunk.mean() for chunk in chunks])
-    return np.linspace(0, len(correct), len(means)), gaussian_filter1d(means, len(means) / 8)
+    width = len(means) * max(1 / 8, _STEADY_ROWS / len(correct))
+    return np.linspace(0, len(correct), len(means)), gaussian_filter1d(means, width)
 
 
 def _alignment_charts(result: StressResult) -> dict[str, Chart]:

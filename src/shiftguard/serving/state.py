@@ -16,6 +16,7 @@ from shiftguard.parts import Part
 from shiftguard.signals import plain_tensors
 
 SAVE_SECONDS = 5.0
+_SAVING_SHARE = 0.02  # of the time at most, for adapters that hold a copy of the weights
 
 
 class StreamState(Part):
@@ -33,7 +34,7 @@ class StateFolder:
     """
 
     def __init__(self, folder: Path, guard: Guard) -> None:
-        self._guard, self._unsaved, self._saved_at = guard, False, 0.0
+        self._guard, self._unsaved, self._due = guard, False, 0.0
         self.path = folder / digest(guard.pipeline)[:16]
         self._lock = filelock.FileLock(self.path.with_suffix(".lock"), thread_local=False)
         try:
@@ -63,7 +64,8 @@ class StateFolder:
         self._unsaved = True
 
     def save(self, now: bool = False) -> None:
-        if not self._unsaved or not (now or time.monotonic() - self._saved_at >= SAVE_SECONDS):
+        started = time.monotonic()
+        if not self._unsaved or not (now or started >= self._due):
             return
         fields = (getattr(self._guard.pipeline, name) for name in StreamState.fields())
         try:
@@ -71,7 +73,7 @@ class StateFolder:
             self._unsaved = False
         except (ShiftguardError, OSError) as error:  # a full disk should not stop the verdicts
             logging.getLogger("shiftguard").error("The stream's state was not saved. %s", error)
-        self._saved_at = time.monotonic()
+        self._due = started + max(SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
 
     def close(self) -> None:
         self.save(now=True)
