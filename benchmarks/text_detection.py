@@ -6,7 +6,7 @@ from statistics import mean
 
 import torch
 import xxhash
-from text_settings import SETTINGS, T5, length
+from text_settings import SETTINGS, T5, length, like_in_length
 
 from shiftguard.data import open_data
 from shiftguard.detectors import (
@@ -28,8 +28,10 @@ from shiftguard.stats.ranks import auroc
 from common import MINILM, arguments, cached, show
 
 GPT2 = "distilbert/distilgpt2"
-WRITTEN = 32  # tokens, on the output side
-SHORT_PAPER = {"steps": 300, "batch_size": 64}
+WRITTEN = 24  # tokens, on the output side
+SHORT_PAPER = {"steps": 300, "batch_size": 32}
+
+FITTED = {}  # the spans are planted in the summarisation setting, and share its detectors
 
 tapped = cache(load_model)
 
@@ -49,6 +51,7 @@ class Trial:
     model: str = T5
     reader: object = APOOD()  # whose needs are gathered
     rows: int | None = None  # of each unknown set; the normal set has twice as many
+    fitting: int | None = None  # rows
 
     @property
     def texts(self):
@@ -68,16 +71,26 @@ class Trial:
 
     def measure(self, score):
         """For each unknown set, AUROC and the share missed at 5% false alarms, in percent."""
-        normal = score(self.texts.normal[: self.rows and 2 * self.rows])
-        unknown = [score(texts[: self.rows]) for texts in self.texts.unknown.values()]
-        missed = [100 * float((x <= normal.quantile(0.95)).float().mean()) for x in unknown]
-        return [100 * auroc(normal, x) for x in unknown], missed
+        normal_texts = self.texts.normal[: self.rows and 2 * self.rows]
+        normal, aurocs, missed = score(normal_texts), [], []
+        for texts in self.texts.unknown.values():
+            alike = normal[like_in_length(normal_texts, texts[: self.rows])]
+            unknown = score(texts[: self.rows])
+            aurocs.append(100 * auroc(alike, unknown))
+            missed.append(100 * float((unknown <= alike.quantile(0.95)).float().mean()))
+        return aurocs, missed
 
-    def result(self, detector, outliers=0, fitting=None):
-        normal = Reference.of(self.signals(self.texts.fitting[:fitting]))
-        unknown = Reference.of(self.signals(self.texts.outliers)[:outliers]) if outliers else None
-        detector = detector.fresh().fit(replace(normal, outliers=unknown))
-        return self.measure(lambda texts: detector(self.signals(texts)))
+    def result(self, detector, outliers=0):
+        normal = self.texts.fitting[: self.fitting]
+        key = (self.model, str(self.reader), str(detector), *normal)
+        if outliers or key not in FITTED:
+            data = Reference.of(self.signals(normal))
+            if outliers:
+                key = None
+                unknown = self.signals(self.texts.outliers)[:outliers]
+                data = replace(data, outliers=Reference.of(unknown))
+            FITTED[key] = detector.fresh().fit(data)
+        return self.measure(lambda texts: FITTED[key](self.signals(texts)))
 
 
 def percent(values):
@@ -112,7 +125,6 @@ def input_side(data):
 
 def with_outliers(data):
     runs = [("AP-OOD", APOOD(), count) for count in (0, 8, 64, 512)]
-    runs += [("AP-OOD, published recipe", APOOD.paper(**SHORT_PAPER), 512)]
     runs += [("Relative Mahalanobis", RelativeMahalanobis(), count) for count in (8, 64, 512)]
     rows = [
         [title, count, *summary(Trial(data, x).result(detector, outliers=count) for x in SETTINGS)]
@@ -130,11 +142,11 @@ def output_side(data):
         "AP-OOD, `span=0`": APOOD(span=0, **side),
         "AP-OOD": APOOD(**side),
     }
-    trials = [Trial(data, x, reader=APOOD(**side), rows=100) for x in settings]
+    trials = [Trial(data, x, reader=APOOD(**side), rows=50, fitting=400) for x in settings]
     rows = [[title, *summary(x.result(d) for x in trials)] for title, d in detectors.items()]
     entropy = Entropy(max_tokens=WRITTEN)
-    trials = [Trial(data, x, reader=entropy, rows=20) for x in settings]
-    rows.append(["Entropy", *summary(x.result(entropy, fitting=1) for x in trials)])
+    trials = [Trial(data, x, reader=entropy, rows=15, fitting=1) for x in settings]
+    rows.append(["Entropy", *summary(x.result(entropy) for x in trials)])
     show("Output side", ["", *summary_header(settings)], rows)
 
 
@@ -146,33 +158,24 @@ def other_models(data):
         "AP-OOD": APOOD(),
     }
     rows = []
-    for model in (MINILM, GPT2):
-        trials = [Trial(data, setting, model=model, rows=100) for setting in SETTINGS]
+    for model, sizes in ((MINILM, {"rows": 100}), (GPT2, {"rows": 50, "fitting": 400})):
+        trials = [Trial(data, setting, model=model, **sizes) for setting in SETTINGS]
         for title, detector in detectors.items():
             rows.append([model.split("/")[1], title, *summary(x.result(detector) for x in trials)])
-    trials = [replace(x, reader=Perplexity()) for x in trials]
-    results = (x.result(Perplexity(), fitting=1) for x in trials)
+    trials = [replace(x, reader=Perplexity(), rows=25, fitting=1) for x in trials]
+    results = (x.result(Perplexity()) for x in trials)
     rows.append([GPT2.split("/")[1], "Perplexity of the input", *summary(results)])
     show("Other models", ["Model", "", *summary_header()], rows)
-
-
-def corpus_size(data):
-    rows = [
-        [title, size, *summary(Trial(data, x).result(detector, fitting=size) for x in SETTINGS)]
-        for size in (50, 250)
-        for title, detector in (("Mahalanobis", Mahalanobis()), ("AP-OOD", APOOD()))
-    ]
-    show("Fewer texts", ["", "Texts", *summary_header()], rows)
 
 
 def sweep(data):
     options = [
         {},
-        *({"beta": beta} for beta in (0.02, 0.5, 1.0)),
-        *({"heads": heads} for heads in (64, 256, 1024)),
+        *({"beta": beta} for beta in (0.5, 2.0)),
+        *({"heads": heads} for heads in (64, 256)),
         *({"queries": queries} for queries in (4, 16)),
         {"steps": 50},
-        *({"span": span} for span in (0, 1, 8)),
+        *({"span": span} for span in (0, 1)),
     ]
     trials = [Trial(data, setting, "tuning") for setting in SETTINGS]
     detectors = [Mahalanobis(), *(APOOD(**option) for option in options)]
@@ -183,7 +186,6 @@ def sweep(data):
 PARTS = {
     "input": input_side,
     "outliers": with_outliers,
-    "size": corpus_size,
     "output": output_side,
     "models": other_models,
     "sweep": sweep,

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle, groupby
 
 from transformers import AutoTokenizer
 
@@ -28,6 +29,7 @@ def _tokenizer():
     return AutoTokenizer.from_pretrained(T5).backend_tokenizer
 
 
+@cache
 def length(text):
     return len(_tokenizer().encode(text, add_special_tokens=False))
 
@@ -50,6 +52,17 @@ def _matched(pool, like):
         chosen.append(min(left, key=lambda text: abs(left[text] - wanted)))
         del left[chosen[-1]]
     return chosen
+
+
+def like_in_length(normal, unknown):
+    """Rows of `normal`, drawn so that their lengths are distributed as those of `unknown`.
+
+    Picking the unknown texts is not enough, since the IT domain runs out of long sentences.
+    """
+    ordered = sorted(range(len(normal)), key=lambda row: length(normal[row]))
+    turns = {n: cycle([*rows]) for n, rows in groupby(ordered, lambda row: length(normal[row]))}
+    wanted = [min(turns, key=lambda n: abs(n - length(text))) for text in unknown]
+    return [next(turns[n]) for n in 10 * wanted]
 
 
 def _setting(prompt, normal, unknown, split):

@@ -9,7 +9,7 @@ The recipe "whitened" suits far fewer. It whitens the tokens and joins up to thr
   - with outliers, heads trained on the paper's semi-supervised loss;
   - the oddest span of a few tokens.
 With z the log of a view, less its median and over its interquartile range on normal rows that
-were kept aside, s = LSE(z_heads, 2·z_trained, 3·(z_span − 0.8)).
+were kept aside, s = LSE(z_heads, 2·z_trained, asinh 8(z_span − 1)).
 """
 
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ from shiftguard.parts import Count, Positive, fitted
 from shiftguard.signals import Ragged, Signals
 
 Whole = Annotated[int, pydantic.Field(ge=0)]
+SpanSize = Annotated[int, pydantic.Field(ge=0, le=64)]
 
 # The paper's settings for summarisation, by side and by whether there are outliers.
 _PUBLISHED = {
@@ -44,7 +45,7 @@ _UNTRAINED = Recipe(
     beta=0.1, queries=1, steps=0, batch_size=32, learning_rate=3e-3, outlier_weight=1
 )
 # Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
-_HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (3.0, 0.8)
+_HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (8.0, 1.0)
 _TINY = 1e-30
 
 
@@ -57,9 +58,7 @@ class APOOD(Detector):
     side: Side = "input"
     layer: Layer = None
     max_tokens: Count = 64  # to generate, on the output side
-    span: Annotated[int, pydantic.Field(ge=0, le=64)] | None = (
-        None  # tokens; 0 leaves this view out
-    )
+    span: SpanSize | None = None  # tokens; 0 leaves this view out
     heads: Count | None = None
     beta: Positive | None = None
     queries: Count | None = None  # of each head
@@ -169,7 +168,12 @@ class APOOD(Detector):
 
     def _evidence(self, distances: Tensor) -> Tensor:
         scaled = distances.clamp_min(_TINY).log() if self.whitening else distances
-        return scaled * self.slopes + self.offsets
+        columns = (scaled * self.slopes + self.offsets).unbind(1)
+        # Normal texts have odd spans too, and these must not outrank a text that is odd throughout.
+        pairs = zip(self.views, columns, strict=True)
+        return torch.stack(
+            [x.asinh() if isinstance(view, OddestSpan) else x for view, x in pairs], 1
+        )
 
     def forward(self, signals: Signals) -> Tensor:
         distances = [self._distances(self._whitened(x)) for x in self.source.groups(signals)]

@@ -82,7 +82,7 @@ class AttentionHeads(Part):
     def _scores(self, tokens: Ragged) -> Tensor:
         """a: [tokens, queries, heads]"""
         queries = self.beta * self.queries.transpose(0, 1)
-        return (tokens.values @ queries.flatten(0, 1).T).unflatten(1, queries.shape[:2])
+        return torch.unflatten(tokens.values @ queries.flatten(0, 1).T, 1, queries.shape[:2])
 
 
 def _over_queries(reduce: Callable[..., Tensor], values: Tensor, tokens: Ragged) -> Ragged:
