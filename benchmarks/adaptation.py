@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.adapters import Nctta, Neo
+from shiftguard.adapters.terms import is_confident
 from shiftguard.evaluation import diagnostics
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.evaluation.digits import KNOWN_DIGITS, split_digits
@@ -162,12 +163,12 @@ def streams(data):
     def run(name, kinds, **options):
         return Run(f"cifar-{name}", adapters, cifar_setting(data, streams=kinds, **options))
 
-    adapters, few = every_adapter(), {"shifts": THREE, "clean": False}
-    long = run("long", ["continual", "mixed"], shifts="all", rows=128, clean=False)
-    skewed = run("skewed", ["class-sorted", "one-class"], shifts=["contrast"], rows=640)
-    lone = run("lone", "batch-of-one", shifts=["contrast"], rows=256, clean=False)
+    adapters = every_adapter()
+    long = run("long", ["continual", "mixed"], shifts="all", rows=64, clean=False)
+    skewed = run("skewed", ["class-sorted", "one-class"], shifts=["contrast"], rows=384)
+    lone = run("lone", "batch-of-one", shifts=["contrast"], rows=128, clean=False)
     unknown = table(data, "cifar/cifar100_test")
-    opened = run("open", "open-set", rows=192, unknown=unknown, **few)
+    opened = run("open", "open-set", shifts=["contrast"], rows=256, clean=False, unknown=unknown)
     columns = {
         "Continual": lambda x: long.cell(x, stream="continual"),
         "Mixed": lambda x: long.cell(x, stream="mixed"),
@@ -197,12 +198,23 @@ def foa(data):
 
 
 def vit(data):
-    vit_run(data).show("ViT-Tiny")
+    run, rows = vit_run(data), []
+    run.show("ViT-Tiny")
+    for shift, diagnosis in run.diagnoses.items():
+        features, labels, weight, bias = diagnosis.shifted
+        logits = F.linear(features, weight, bias)
+        kept = is_confident(logits, Nctta().entropy_limit)
+        predicted = logits[kept].argmax(1)
+        right = 100 * (predicted == labels[kept]).float().mean()
+        commonest = 100 * predicted.bincount().max() / len(predicted)
+        rows.append([shift, int(kept.sum()), f"{right:.0f}", f"{commonest:.0f}"])
+    header = ["Shift", "Rows kept", "Right, %", "In the commonest predicted class, %"]
+    show("The unadapted ViT-Tiny's rows that pass NCTTA's filter", header, rows)
 
 
 def resnet(data):
     adapters = HEAD_ONLY | named("norm-stats", "tent", "nctta")
-    setting = imagenet_setting(data, RESNET_18, shifts=THREE, rows=256)
+    setting = imagenet_setting(data, RESNET_18, shifts=THREE, rows=192)
     Run("resnet-18", adapters, setting).show("ResNet-18")
 
 

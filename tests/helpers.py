@@ -140,6 +140,11 @@ def tokenizer(window=16):
     )
 
 
+def _brief(generator):
+    generator.generation_config.max_new_tokens = 6  # with random weights it would never stop
+    return generator.eval()
+
+
 def text_model(kind="classifier", **options):
     """Random weights: "classifier", "encoder", "seq2seq", "causal" or "causal-classifier"."""
     import transformers as hf
@@ -150,12 +155,13 @@ def text_model(kind="classifier", **options):
         if kind == "seq2seq":
             sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
             config = hf.T5Config(**sizes, **tokens, decoder_start_token_id=0, **options)
-            return hf.T5ForConditionalGeneration(config).eval()
+            return _brief(hf.T5ForConditionalGeneration(config))
         if kind.startswith("causal"):
             sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32, "bos_token_id": 3}
             config = hf.GPT2Config(**sizes, **tokens, **{"num_labels": CLASSES, **options})
-            build = hf.GPT2LMHeadModel if kind == "causal" else hf.GPT2ForSequenceClassification
-            return build(config).eval()
+            if kind == "causal":
+                return _brief(hf.GPT2LMHeadModel(config))
+            return hf.GPT2ForSequenceClassification(config).eval()
         sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
         config = hf.BertConfig(
             **sizes,

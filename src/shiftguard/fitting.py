@@ -1,20 +1,21 @@
 """From the user's data to rows for fitting and, apart from them, rows for the threshold."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from shiftguard import progress
+from shiftguard.adapters import Normal
 from shiftguard.calibration.threshold import Promise
 from shiftguard.data import Source
 from shiftguard.data.labels import UNLABELLED, require_better_than_chance
 from shiftguard.detectors import Reference
 from shiftguard.errors import require
-from shiftguard.extraction import Extraction, extracted_batches, first_occurrences
-from shiftguard.models import Need, TappedModel
+from shiftguard.extraction import Extraction, extracted_batches, first_occurrences, prepared_batches
+from shiftguard.models import Inputs, Need, TappedModel
 from shiftguard.models.probe import fit_probe
 from shiftguard.parts import Part
 
@@ -38,6 +39,20 @@ class Material:
     reference: Reference
     calibration: Reference
     census: Census
+    digests: Tensor  # of every row that was read
+
+    def normal(self, source: Source, batch_size: int) -> Normal:
+        """What an adapter is fitted on."""
+
+        def inputs() -> Iterator[Inputs]:
+            found = False
+            for prepared in prepared_batches(self.model, source, batch_size):
+                if prepared.inputs is not None:
+                    found = True
+                    yield prepared.inputs
+            require(found, "This adapter reads held_out twice. Pass a list, not an iterator.")
+
+        return Normal(self.reference, inputs, self.calibration)
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class Gathering:
     needs: Collection[Need]
     batch_size: int
     check: Callable[[TappedModel], None]  # raises for an unsound method, as early as it can
+    monitored: bool = False  # an adapter's drift monitor needs calibration rows too
 
     def run(self, model: TappedModel) -> Material:
         if self.held_out.size is not None:
@@ -120,7 +136,7 @@ class Gathering:
             digests[torch.cat([fitting, outliers])],
         )
         warn_of_skipped(extraction)
-        return Material(model, reference, _complete(view(calibration, labels)), census)
+        return Material(model, reference, _complete(view(calibration, labels)), census, digests)
 
     def _extract(
         self, model: TappedModel, source: Source | None, extraction: Extraction, labelled: bool
@@ -141,6 +157,8 @@ class Gathering:
         )
 
     def _calibration_size(self, rows: int) -> int:
+        if not (self.promise or self.monitored):
+            return 0
         needed = self.promise.rows_needed if self.promise else 0
         return max(needed, min(rows // 2, max(_PLENTY, 4 * needed)))
 

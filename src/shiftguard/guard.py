@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shiftguard import adapters, detectors, progress, saving
-from shiftguard.adapters import Adapter, Feed, Normal
+from shiftguard.adapters import Adapter, Feed
 from shiftguard.calibration.drift import DriftMonitor
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.data import Source, open_data
@@ -151,6 +151,7 @@ class Guard:
                 new.needs(self.model),
                 max(new.batch_size, default_batch_size(self.model)),
                 check,
+                new.adapter_watches,
             ).run(self.model)
             new.census = material.census
             if detector:
@@ -161,7 +162,7 @@ class Guard:
                         new.lookout = material.reference.shared(lookout_for)
                         new.drift = monitor_for(material.calibration, new.lookout, detector)
             if adapter:
-                adapter.fit(Normal(material.reference, lambda: self._inputs(source)))
+                adapter.fit(material.normal(source, new.batch_size))
         with self._lock:
             self.model, self.pipeline, self._bound_to = material.model, new, None
         return self
@@ -216,14 +217,6 @@ class Guard:
 
     def _open(self, data: Any) -> Source:
         return open_data(data, self.model.modality)
-
-    def _inputs(self, source: Source) -> Iterator[Inputs]:
-        found = False
-        for prepared in prepared_batches(self.model, source, self.pipeline.batch_size):
-            if prepared.inputs is not None:
-                found = True
-                yield prepared.inputs
-        require(found, "This adapter reads held_out twice. Pass a list, not an iterator.")
 
     def require_fitted(self) -> None:
         needed = self.detector or (self.adapter and self.adapter.needs_held_out)

@@ -40,7 +40,7 @@ class Part(nn.Module):
     A field holds a tensor, bytes, a part, a JSON value, or a list, tuple or dict of these.
     """
 
-    kind: ClassVar[str]
+    saved_as: ClassVar[str]
     kinds: ClassVar[dict[str, type["Part"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -50,8 +50,8 @@ class Part(nn.Module):
             if name in vars(cls):
                 delattr(cls, name)
         ours = cls.__module__.startswith("shiftguard.")
-        cls.kind = cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
-        Part.kinds[cls.kind] = cls
+        cls.saved_as = cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
+        Part.kinds[cls.saved_as] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         part = super().__new__(cls)

@@ -110,7 +110,7 @@ class _Encoder:
         match value:
             case Part():
                 fields = {name: self.encode(getattr(value, name)) for name in value.fields()}
-                return {"part": value.kind, "fields": fields}
+                return {"part": value.saved_as, "fields": fields}
             case Tensor() | bytes():
                 return {"bytes" if isinstance(value, bytes) else "tensor": self._key(value)}
             case dict():

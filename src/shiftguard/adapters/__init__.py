@@ -1,5 +1,6 @@
 """Test-time adapters. `names()` lists what `Guard(adapter=...)` and `adapt` take."""
 
+from shiftguard.adapters.auto import AutoAdapter
 from shiftguard.adapters.base import Adapter, Feed, HeadAdapter, Normal, registry
 from shiftguard.adapters.cotta import Cotta
 from shiftguard.adapters.deyo import Deyo
@@ -23,6 +24,7 @@ names = registry.names
 
 __all__ = [
     "Adapter",
+    "AutoAdapter",
     "Cotta",
     "Deyo",
     "Eata",

@@ -36,6 +36,7 @@ class DriftMonitor(Part):
     usual_classes: Tensor  # [classes]: counts of the predictions
     calm: Tensor  # [2, statistics]: mean and deviation over rows with a score below the median
     median_score: float
+    high_score: float  # 3% of normal rows score higher
     repeat_distances: list[float]  # squared, along the axes; without and with a sketch
 
     alarm: bool = streaming(False)  # it stays raised until `reset` or `calibrate`
@@ -70,6 +71,7 @@ class DriftMonitor(Part):
             torch.from_numpy(np.bincount(rows[:, CLASS].astype(int), minlength=classes)),
             torch.from_numpy(np.stack([calm.mean(0), calm.std(0) + 1e-12])),
             median,
+            float(np.quantile(statistics[:, 0], 0.97)),
             list(map(float, repeats)),
         )
 
@@ -130,7 +132,7 @@ class DriftMonitor(Part):
         classes, counts = recent[:, CLASS].astype(int), self.usual_classes.numpy()
         seen = np.zeros_like(counts) if self.stream_classes is None else self.stream_classes.numpy()
         mix = mix_distances(classes, len(values), counts + seen)
-        tolls = 1 + _CLASS_EFFECTS * mix.max(0)[:, None] * self.class_spread.numpy()
+        tolls = np.exp(_CLASS_EFFECTS * mix.max(0)[:, None] * self.class_spread.numpy())
         wealth, leads = self.bets.play(values[:, STATISTICS], tolls, positions)
         self.stream_classes = torch.from_numpy(
             seen + np.bincount(classes[-len(values) :], minlength=len(counts))
@@ -165,9 +167,11 @@ class DriftMonitor(Part):
         )
 
     def _describe(self, statistics: Array) -> Kind:
-        """Unknowns leave the rows with low scores as they were. A shift moves those too."""
+        """Unknowns take some rows far, and leave the rest as they were. A shift moves all."""
         calm = statistics[statistics[:, 0] <= self.median_score, 1:]
-        if not 0.15 < len(calm) / len(statistics) < 0.6:
+        calm_share, high_share = len(calm) / len(statistics), np.mean(statistics[:, 0] > self.high_score)
+        affected = 1 - 2 * calm_share - len(statistics) ** -0.5
+        if not 0.15 < calm_share < 0.6 or high_share - 0.03 < 0.2 * max(0, affected):
             return "shift"
         mean, deviation = self.calm.numpy()[:, 1:]
         chance = 1 / len(calm) + 2 / self.bets.calibration_rows

@@ -1,7 +1,10 @@
 """What `fit` and `check` print."""
 
+from pathlib import Path
+
 from shiftguard.cli import display
 from shiftguard.evaluation.tally import Tally
+from shiftguard.explanation import as_text
 from shiftguard.guard import Guard
 
 
@@ -51,7 +54,11 @@ def summarise(guard: Guard, tally: Tally) -> None:
         facts.append(("Could not be judged", f"{tally.errors:,}; the first is {tally.first_error}"))
     display.facts(facts)
     if flagged := [row for row in tally.most_unknown()[:5] if row.unknown]:
-        display.table(
-            ("Most unknown", "The model's answer", "p-value"),
-            [((r.text or r.source)[:80], r.label_name or "-", f"{r.p_value:.2g}") for r in flagged],
-        )
+        columns = {
+            "Most unknown": [row.text[:80] if row.text else Path(row.source).name for row in flagged],
+            "The model's answer": [(row.label_name or "").split(",")[0] for row in flagged],
+            "Because of": [as_text(row.explanation or []) for row in flagged],
+            "p-value": [f"{row.p_value:.2g}" for row in flagged],
+        }
+        columns = {name: cells for name, cells in columns.items() if any(cells)}
+        display.table(list(columns), zip(*columns.values(), strict=True))

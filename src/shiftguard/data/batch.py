@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 Modality = Literal["image", "text"] | None  # None: the model takes tensors only
+_BATCH_CHARACTERS = 500_000  # token states take kilobytes a token, so long texts end a batch early
 
 
 class Row(NamedTuple):
@@ -42,8 +42,14 @@ class Source:
     @staticmethod
     def of_rows(name: str, size: int | None, rows: Callable[[], Iterable[Row]]) -> "Source":
         def batches(batch_size: int) -> Iterator[Batch]:
-            remaining = iter(rows())
-            while some := list(islice(remaining, batch_size)):
+            some, characters = [], 0
+            for row in rows():
+                some.append(row)
+                characters += len(row.item) if isinstance(row.item, str) else 0
+                if len(some) == batch_size or characters > _BATCH_CHARACTERS:
+                    yield Batch(*zip(*some, strict=True))
+                    some, characters = [], 0
+            if some:
                 yield Batch(*zip(*some, strict=True))
 
         return Source(name, size, batches)

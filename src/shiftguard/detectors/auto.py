@@ -1,16 +1,40 @@
-"""The default detector: Mahalanobis++ and fDBD on one scale, summed."""
+"""The default detector: several cheap ones on one scale, with weights that suit the data.
+
+    s = Σ_k w_k · (s_k − median_k) / IQR_k,        with far tails damped
+
+It sees only the fitting rows, so the threshold's guarantee holds whatever it chooses.
+"""
 
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from shiftguard.detectors.auto_plan import Plan, plan_for
 from shiftguard.detectors.base import Detector
-from shiftguard.detectors.fdbd import FDBD
-from shiftguard.detectors.mahalanobis import MahalanobisPlusPlus
 from shiftguard.detectors.reference import Reference
-from shiftguard.parts import fitted
+from shiftguard.detectors.rehearsal import Rehearsal
+from shiftguard.errors import require
+from shiftguard.parts import Part, fitted
 from shiftguard.signals import Signals
+from shiftguard.stats.ranks import auroc
+
+_TAIL = 3.0  # interquartile ranges, beyond which a score grows only logarithmically
+_USELESS_AUROC = 0.55
+_PLAN_WORTH = 30  # outliers that it takes to outweigh the plan
+
+
+class Scales(Part):
+    medians: Tensor  # [members]
+    spreads: Tensor
+
+    @classmethod
+    def of(cls, scores: Tensor) -> Self:
+        low, medians, high = scores.quantile(scores.new_tensor([0.25, 0.5, 0.75]), 0)
+        return cls(medians, torch.where(high > low, high - low, 1))
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return _TAIL * ((scores - self.medians) / (_TAIL * self.spreads)).asinh()
 
 
 class AutoDetector(Detector):
@@ -18,19 +42,60 @@ class AutoDetector(Detector):
     needs_head = False
 
     members: list[Detector] = fitted()
+    scales: Scales = fitted()
     weights: Tensor = fitted()
-    reasons: list[str] = fitted()
+    reasons: list[str] = fitted()  # what it chose, and why
 
     def fit(self, data: Reference) -> Self:
-        classifier = data.head and data.head.task == "classification"
-        members = [MahalanobisPlusPlus(), FDBD()] if classifier else [MahalanobisPlusPlus()]
-        aside = data.shuffled() < len(data) // 4
-        trial = data[~aside]
-        scores = torch.stack([data[aside].map(x.fresh().fit(trial)) for x in members])
-        self.weights = 1 / (scores.quantile(0.75, 1) - scores.quantile(0.25, 1)).clamp_min(1e-12)
-        self.members = [member.fit(data) for member in members]
-        self.reasons = []
+        require(len(data) >= 4, f"auto needs 4 rows to fit on, and has {len(data)}. Add data.")
+        self.members, self.scales, self.weights, self.reasons = data.shared(_choose)
         return self
 
     def forward(self, signals: Signals) -> Tensor:
-        return torch.stack([member(signals) for member in self.members], 1) @ self.weights
+        scaled: Tensor = self.scales(torch.stack([member(signals) for member in self.members], 1))
+        return scaled @ self.weights
+
+
+def _choose(data: Reference) -> tuple[list[Detector], Scales, Tensor, list[str]]:
+    rehearsal = Rehearsal.of(data)
+    plan = plan_for(data, rehearsal.fitting)
+    known, outliers = rehearsal.scores(plan.members)
+    scales, weights = Scales.of(known), known.new_tensor(plan.weights)
+    if len(outliers):
+        weights = _tuned(weights / weights.sum(), scales(known), scales(outliers))
+        plan.reasons.append(f"The weights were then tuned on {len(outliers):,} outliers.")
+    elif plan.leave_classes_out and (left_out := rehearsal.with_classes_left_out()):
+        weights = weights * _useful(plan, left_out).to(weights)
+    kept = (weights > 0.01 * weights.sum()).nonzero()[:, 0]
+    members = [plan.members[at].fit(data) for at in kept.tolist()]
+    weights = weights[kept] / weights[kept].sum()
+    shares = sorted(zip(weights.tolist(), map(str, members), strict=True), reverse=True)
+    chosen = ", ".join(f"{share:.0%} {name}" for share, name in shares)
+    return members, Scales.of(known[:, kept]), weights, [chosen, *plan.reasons]
+
+
+def _useful(plan: Plan, left_out: Rehearsal) -> Tensor:
+    """Left-out classes only veto: the model was trained on them, which flatters its head."""
+    known, unknown = left_out.scores(plan.members)
+    useful = torch.tensor(list(map(auroc, known.T, unknown.T))) > _USELESS_AUROC
+    if useful.all() or not useful.any():
+        return torch.ones_like(useful)
+    dropped = [str(member) for member, fine in zip(plan.members, useful, strict=True) if not fine]
+    plan.reasons.append(f"Dropped {', '.join(dropped)}: no better than chance on left-out classes.")
+    return useful
+
+
+def _tuned(planned: Tensor, known: Tensor, outliers: Tensor) -> Tensor:
+    """Climbs a smooth AUROC over the weights, then goes back to the plan if outliers are few."""
+    trust = len(outliers) / (len(outliers) + _PLAN_WORTH)
+    # Evenly spaced rows, since outliers often come one kind after another.
+    known, outliers = (rows[:: 1 + len(rows) // 300] for rows in (known, outliers))
+    log_weights = (planned + 0.02).log()
+    for _ in range(60):
+        with torch.enable_grad():
+            weights = log_weights.requires_grad_().softmax(0)
+            margins = (outliers @ weights)[:, None] - known @ weights
+            wins = (3 * margins / (known @ weights).std().clamp_min(1e-6)).sigmoid()
+            slope = torch.autograd.grad((1.001 - wins.mean()).log(), log_weights)[0]
+        log_weights = log_weights.detach() - slope.nan_to_num(0).clamp(-0.5, 0.5)
+    return planned.lerp(log_weights.softmax(0), trust)

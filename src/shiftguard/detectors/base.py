@@ -45,8 +45,12 @@ class Detector(Method):
 registry = Registry(Detector)
 
 
+def has_negative_features(data: Reference, rows: int = 256) -> bool:
+    return bool(data.sample(rows).map(lambda signals: signals.features.amin(1)).min() < 0)
+
+
 def require_non_negative(data: Reference, method: str) -> None:
-    if bool((data.sample(256).signals().features < 0).any()):
+    if has_negative_features(data):
         raise UnsoundError(
             f"{method} assumes non-negative features, as after a ReLU, and this model's are "
             "signed. Choose another detector, such as auto or mahalanobis++."

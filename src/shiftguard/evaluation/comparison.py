@@ -34,7 +34,7 @@ def compare(
     known: Any = None,
     train: Any = None,
     outliers: Any = None,
-    detectors: Iterable[str | Detector] | None = None,
+    detectors: str | Detector | Iterable[str | Detector] | None = None,
     extra_passes: bool = False,
     false_alarms: float = 0.05,
     certainty: float = 0.9,
@@ -48,20 +48,15 @@ def compare(
         known: Normal inputs to measure on. By default, the part of `held_out` that no detector
             is fitted on.
         detectors: Names or configured detectors. By default, all that need one pass.
-        extra_passes: Adds to that default the detectors that run the model again.
+        extra_passes: Adds those that run the model again, and AP-OOD for images.
         model_options: `head`, `preprocess`, `classes`, `task` and `device`, as for `Guard`.
     """
     promise = Promise(false_alarms, certainty)
-    if detectors is None:
-        everything = map(registry.create, registry.names())
-        detectors = [
-            detector for detector in everything if extra_passes or not detector.extra_passes
-        ]
-    candidates = {
-        str(x): x
-        for x in map(registry.create, [detectors] if isinstance(detectors, str) else detectors)
-    }
+    listed = [detectors] if isinstance(detectors, str | Detector) else detectors
+    candidates = {str(x): x for x in map(registry.create, listed or registry.names())}
     tapped = load_model(model, **model_options)
+    if not (listed or extra_passes):
+        candidates = {name: x for name, x in candidates.items() if _is_cheap(x, tapped)}
     batch_size = batch_size or default_batch_size(tapped)
 
     def read(data: Any) -> Source | None:
@@ -103,6 +98,11 @@ def compare(
                 advance(1)
     standings.sort(key=lambda standing: -standing.metrics["auroc"].value)
     return Comparison(tapped.name or type(tapped.module).__name__, promise, standings, refused)
+
+
+def _is_cheap(detector: Detector, model: TappedModel) -> bool:
+    """An image has hundreds of tokens, which AP-OOD would have to store and train on."""
+    return not detector.extra_passes and (detector.name != "ap-ood" or model.modality == "text")
 
 
 def _test_rows(

@@ -75,12 +75,14 @@ def find_head(calls: Calls, output: Any) -> HeadSite | None:
         return None
     tolerance = 4 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0
     result = result.reshape(len(result), -1).double()
-    largest = float(result.abs().max())
+    largest = float(result.nan_to_num(0, 0, 0).abs().max())
     for path, layer_calls in reversed(calls.items()):
         call = layer_calls[-1]
         for site in _candidates(path, call.output, result):
             ours = site.as_output(site.read(call, output)[1].double())
-            if torch.allclose(ours, result, rtol=tolerance, atol=tolerance * largest):
+            if torch.allclose(
+                ours, result, rtol=tolerance, atol=tolerance * largest, equal_nan=True
+            ):
                 return site
     return None
 
