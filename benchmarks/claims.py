@@ -3,13 +3,13 @@
 from statistics import mean, stdev
 
 import torch
+from settings import TUNING
 
 import shiftguard as sg
 from shiftguard.detectors import Fold, GradPCA
 from shiftguard.stats.ranks import auroc
 
 from common import CIFAR_TRANSFORM, arguments, cifar_resnet, show, table
-from settings import TUNING
 
 SETTINGS = ("CIFAR, ResNet-20", "ImageNet, ViT-Tiny", "ImageNet, ResNet-18")
 ALPHAS = (0.1, 0.2, 0.4, 0.6, 0.8, 1.0)

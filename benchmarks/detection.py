@@ -2,10 +2,11 @@
 
 from statistics import mean
 
+from settings import TUNING, UNTUNED
+
 import shiftguard as sg
 
 from common import arguments, show
-from settings import TUNING, UNTUNED
 
 TOKEN_DETECTORS = {"ap-ood", "perplexity", "entropy"}
 

@@ -162,9 +162,17 @@ def definitions():
         "projection": partial(torch.mv, some_axes, gradient()),
     }
     times = race(runs)
-    literal = {"fold": times["hessian"], "gradpca": times["gradient"] + times["projection"] * 999 / 20}
+    literal = {
+        "fold": times["hessian"],
+        "gradpca": times["gradient"] + times["projection"] * 999 / 20,
+    }
     rows = [
-        (name, f"{1000 * times[name] / BATCH:.3f}", f"{1000 * x:.0f}", f"{x / times[name] * BATCH:.0f}")
+        (
+            name,
+            f"{1000 * times[name] / BATCH:.3f}",
+            f"{1000 * x:.0f}",
+            f"{x / times[name] * BATCH:.0f}",
+        )
         for name, x in literal.items()
     ]
     show("A row of 2,048 features", ["Detector", "Ours, ms", "Literal, ms", "Times faster"], rows)
@@ -176,7 +184,9 @@ def fit_in_this_process(detector, width, rows):
 
     problem = Problem(width)
     guard = sg.Guard(problem.layer, detector=detector, batch_size=1000)
-    batches = torch.utils.data.DataLoader(range(rows // 1000), collate_fn=lambda _: problem.rows(1000))
+    batches = torch.utils.data.DataLoader(
+        range(rows // 1000), collate_fn=lambda _: problem.rows(1000)
+    )
     before = psutil.Process().memory_info().rss
     taken = seconds(lambda: guard.fit(batches))
     print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6, taken)

@@ -3,16 +3,14 @@
 from statistics import median
 
 import torch
-from torch import nn
+from settings import TUNING
+from shifts import corrupted_features
 
 import shiftguard as sg
-from shiftguard.data import open_data
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.stats.ranks import auroc
 
-from common import CIFAR_TRANSFORM, arguments, cifar_resnet, show, table
-from settings import TUNING
-from shifts import corrupted_features
+from common import arguments, show
 
 TRIALS = 20
 
@@ -61,7 +59,9 @@ def long_streams(data):
     for seed in range(trials):
         torch.manual_seed(seed)
         counts = torch.randint(10, (104_000,)).bincount().tolist()
-        rows = shuffled(torch.cat([x.sample((n,)) for x, n in zip(normals, counts, strict=True)]), seed)
+        rows = shuffled(
+            torch.cat([x.sample((n,)) for x, n in zip(normals, counts, strict=True)]), seed
+        )
         guard = sg.Guard(setting.model, detector="fdbd", batch_size=4000).fit(rows[:4000])
         raised += alarms(guard, rows[4000:])
     show("Drift-free streams of 100,000 rows", ["Streams", "Alarms"], [(trials, raised)])
@@ -108,7 +108,10 @@ def corruptions(data):
     for name in CORRUPTIONS:
         shifted = corrupted_features(data, name, severity=3, rows=400)
         delays, kinds = zip(
-            *(delay(guard, shuffled(normal, seed)[:500], shuffled(shifted, seed)) for seed in range(5)),
+            *(
+                delay(guard, shuffled(normal, seed)[:500], shuffled(shifted, seed))
+                for seed in range(5)
+            ),
             strict=True,
         )
         rows.append((name, median(delays), f"{kinds.count('shift')} of 5"))

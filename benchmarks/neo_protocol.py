@@ -21,7 +21,7 @@ PUBLISHED = {"none": 55.6, "neo": 59.2, "t3a": 55.2, "lame": 54.2}
 
 @functools.cache
 def model():
-    return load_model(VIT_BASE)
+    return load_model(VIT_BASE, precision="bfloat16")
 
 
 def extract(columns, name):
@@ -36,7 +36,7 @@ def extract(columns, name):
 
 def head():
     layer = model().module.get_classifier()
-    return layer.weight.detach().cpu(), layer.bias.detach().cpu()
+    return layer.weight.float().cpu(), layer.bias.float().cpu()
 
 
 def online_accuracy(shift, adapter):

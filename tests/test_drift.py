@@ -42,11 +42,16 @@ def test_wealth_matches_a_loop_over_an_urn():
     urn = np.bincount(np.searchsorted(edges, [*values[:39, 0], np.inf])).astype(float)
     wealth, expected = 0, []
     for row, value in enumerate(values[39:, 0]):
-        stake, at = (1 + row / 500) ** -0.5 - (1 + (row + 1) / 500) ** -0.5, np.searchsorted(edges, value)
+        stake, at = (
+            (1 + row / 500) ** -0.5 - (1 + (row + 1) / 500) ** -0.5,
+            np.searchsorted(edges, value),
+        )
         wealth = (wealth + stake) * payoffs[at] / (payoffs @ urn / urn.sum())
         urn[at] += 1
         expected.append(np.log(wealth))
-    played = [bets.play(x, np.ones(1), np.arange(len(x)))[0] for x in np.split(values[39:], [1, 20])]
+    played = [
+        bets.play(x, np.ones(1), np.arange(len(x)))[0] for x in np.split(values[39:], [1, 20])
+    ]
     np.testing.assert_allclose(np.concatenate(played), expected)
 
 

@@ -1,7 +1,7 @@
 """One pass of the unadapted model over data, kept for fitting and evaluation."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -28,8 +28,15 @@ def default_batch_size(model: TappedModel) -> int:
 def prepared_batches(model: TappedModel, source: Source, batch_size: int) -> Iterator[Prepared]:
     model.require_unchanged()
     batches = (prepare(batch, model.preprocess) for batch in source.batches(batch_size))
-    one_batch = source.size is not None and source.size <= batch_size
-    return batches if source.ready or one_batch else prefetch(batches)
+    if source.ready or (source.size is not None and source.size <= batch_size):
+        return batches
+    return prefetch(map(_pinned, batches) if model.device.type == "cuda" else batches)
+
+
+def _pinned(prepared: Prepared) -> Prepared:
+    return (
+        prepared if prepared.inputs is None else replace(prepared, inputs=prepared.inputs.pinned())
+    )
 
 
 @dataclass(frozen=True)

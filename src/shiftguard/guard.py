@@ -15,10 +15,7 @@ from shiftguard.data import Source, open_data
 from shiftguard.detectors import Detector
 from shiftguard.detectors.watching import lookout_for, monitor_for
 from shiftguard.errors import require
-from shiftguard.extraction import (
-    default_batch_size,
-    prepared_batches,
-)
+from shiftguard.extraction import default_batch_size, prepared_batches
 from shiftguard.fitting import Gathering
 from shiftguard.models import Inputs, TappedModel, load_model
 from shiftguard.models.head import Task
@@ -55,6 +52,8 @@ class Guard:
         task: "multi-label" or "regression", for a module whose outputs are no single choice.
         device: By default a GPU for a model by name, and a module's own device.
         batch_size: Rows for each verdict of `stream`, and for each step of an adapter.
+        precision: "bfloat16" or "float16" runs a copy of the weights in half precision.
+        fast_decoding: Whether large JPEGs are decoded at a reduced size.
     """
 
     def __init__(
@@ -71,6 +70,8 @@ class Guard:
         task: Task | None = None,
         device: DeviceLike = None,
         batch_size: int | None = None,
+        precision: str | None = None,
+        fast_decoding: bool = False,
     ) -> None:
         require(
             batch_size is None or (isinstance(batch_size, int) and batch_size > 0),
@@ -83,7 +84,14 @@ class Guard:
             batch_size or _STREAM_BATCH,
         )
         tapped = load_model(
-            model, head=head, preprocess=preprocess, classes=classes, task=task, device=device
+            model,
+            head=head,
+            preprocess=preprocess,
+            classes=classes,
+            task=task,
+            device=device,
+            precision=precision,
+            fast_decoding=fast_decoding,
         )
         if adapter is None:
             pipeline.batch_size = batch_size or default_batch_size(tapped)

@@ -45,7 +45,9 @@ def test_outliers_move_the_weights_to_what_finds_them():
     (features, labels, head), (test, _, _) = blobs(1000), blobs(1000, seed=1)
     plain = sg.Guard(head).fit((features, labels))
     tuned = sg.Guard(head).fit((features, labels), outliers=0.6 * test[:200])
-    before, after = (auroc(x(test[200:600]).score, x(0.6 * test[600:]).score) for x in (plain, tuned))
+    before, after = (
+        auroc(x(test[200:600]).score, x(0.6 * test[600:]).score) for x in (plain, tuned)
+    )
     assert after > before + 0.03 and "200 outliers" in tuned.detector.reasons[-1]
 
 

@@ -24,6 +24,7 @@ from shiftguard.adapters.optimisers import Optimiser
 from shiftguard.adapters.terms import confidence_weight, cross_entropy, entropy, is_confident
 from shiftguard.adapters.views import Views
 from shiftguard.models import TappedModel
+from shiftguard.models.quick_linear import QuickLinear
 from shiftguard.parts import Count, NonNegative
 from shiftguard.signals import Signals
 
@@ -87,6 +88,9 @@ class Surgeon(GradientAdapter):
         return loss
 
 
+_PLAIN = (nn.Linear.forward, QuickLinear.forward, nn.Conv2d.forward)
+
+
 class Pruning:
     """Runs layers exactly, and thins out the input that each saves for the backward pass."""
 
@@ -97,7 +101,7 @@ class Pruning:
     def call(self, name: str, layer: Any, forward: Callable[[Tensor], Any], values: Tensor) -> Any:
         self.sizes[name] = self.sizes.get(name, 0) + values.numel()
         share, weight = self.shares.get(name, 1), layer.weight.untyped_storage().data_ptr()
-        if share == 1 or type(layer).forward not in (nn.Linear.forward, nn.Conv2d.forward):
+        if share == 1 or type(layer).forward not in _PLAIN:
             return forward(values)  # a subclass may save more than its input and its weight
 
         def pack(saved: Tensor) -> Any:

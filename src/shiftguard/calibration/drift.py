@@ -169,7 +169,10 @@ class DriftMonitor(Part):
     def _describe(self, statistics: Array) -> Kind:
         """Unknowns take some rows far, and leave the rest as they were. A shift moves all."""
         calm = statistics[statistics[:, 0] <= self.median_score, 1:]
-        calm_share, high_share = len(calm) / len(statistics), np.mean(statistics[:, 0] > self.high_score)
+        calm_share, high_share = (
+            len(calm) / len(statistics),
+            np.mean(statistics[:, 0] > self.high_score),
+        )
         affected = 1 - 2 * calm_share - len(statistics) ** -0.5
         if not 0.15 < calm_share < 0.6 or high_share - 0.03 < 0.2 * max(0, affected):
             return "shift"

@@ -19,6 +19,12 @@ def fit(
     head: options.HeadPath = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
+    precision: Annotated[
+        str | None, Option(help="bfloat16 or float16, to run the model in half precision.")
+    ] = None,
+    fast_decoding: Annotated[
+        bool, Option("--fast-decoding", help="Decode large JPEGs at a reduced size.")
+    ] = False,
     input_column: options.InputColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
@@ -46,6 +52,8 @@ def fit(
         head=head,
         device=device,
         batch_size=batch_size,
+        precision=precision,
+        fast_decoding=fast_decoding,
     )
     data = (read(held_out), read(train), read_unlabelled(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]

@@ -55,7 +55,9 @@ def summarise(guard: Guard, tally: Tally) -> None:
     display.facts(facts)
     if flagged := [row for row in tally.most_unknown()[:5] if row.unknown]:
         columns = {
-            "Most unknown": [row.text[:80] if row.text else Path(row.source).name for row in flagged],
+            "Most unknown": [
+                row.text[:80] if row.text else Path(row.source).name for row in flagged
+            ],
             "The model's answer": [(row.label_name or "").split(",")[0] for row in flagged],
             "Because of": [as_text(row.explanation or []) for row in flagged],
             "p-value": [f"{row.p_value:.2g}" for row in flagged],

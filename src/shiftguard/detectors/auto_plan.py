@@ -34,7 +34,10 @@ class Plan:
 def plan_for(data: Reference, rehearsed: Reference) -> Plan:
     """Every member must be sound on `rehearsed` too, a part of `data`."""
     plan = Plan()
-    distances: list[tuple[Detector, float]] = [(MahalanobisPlusPlus(), 2), (KNN(bank_size=_BANK), 1)]
+    distances: list[tuple[Detector, float]] = [
+        (MahalanobisPlusPlus(), 2),
+        (KNN(bank_size=_BANK), 1),
+    ]
     if data.head is None or data.head.task != "classification":
         plan.add(1, *distances)
         plan.reasons.append("There are no classes, so only distances to normal rows count.")

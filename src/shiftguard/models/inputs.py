@@ -71,6 +71,10 @@ class Inputs:
 
         return self._map(move)
 
+    def pinned(self) -> "Inputs":
+        """In memory from which a GPU can fetch it while it computes."""
+        return self._map(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
     def finite(self) -> Tensor:
         if not self.main.is_floating_point():
             return torch.ones(len(self), dtype=torch.bool)

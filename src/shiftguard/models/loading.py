@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -15,13 +16,15 @@ from shiftguard.models import hub
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.head import Task
 from shiftguard.models.preprocessing import Preprocess
+from shiftguard.models.quick_linear import quicken
 from shiftguard.models.tapped import TappedModel
 from shiftguard.models.text import TextFunction, as_tokenizer
-from shiftguard.models.vision import ImageFunction, as_recipe
+from shiftguard.models.vision import ImageFunction, ImageRecipe, as_recipe
 from shiftguard.signals import plain_tensors
 
 ModelLike = str | os.PathLike[str] | nn.Module
 DeviceLike = str | torch.device | None
+Precision = Literal["float32", "bfloat16", "float16"]
 
 
 def load_model(
@@ -32,10 +35,16 @@ def load_model(
     classes: Sequence[str] | None = None,
     task: Task | None = None,
     device: DeviceLike = None,
+    precision: str | None = None,
+    fast_decoding: bool = False,
     find_preprocessing: bool = True,
 ) -> TappedModel:
     """A model by name goes to the GPU if there is one; a module stays where it is."""
     require(task in (None, *get_args(Task)), f"task must be one of {get_args(Task)}, not {task!r}.")
+    require(
+        precision in (None, *get_args(Precision)),
+        f"precision must be one of {get_args(Precision)}, not {precision!r}.",
+    )
     with plain_tensors():
         name = None
         if isinstance(model, str | os.PathLike):
@@ -46,8 +55,10 @@ def load_model(
             isinstance(model, nn.Module),
             f"model is a {type(model).__name__}. Pass a hub name, a folder or an nn.Module.",
         )
-        module = _moved(structural_copy(_unwrapped(model)), device)
-    described = hub.describe(module)
+        module = quicken(_moved(structural_copy(_unwrapped(model)), device))
+        if precision:
+            module.to(getattr(torch, precision))
+    described = hub.describe(module) | {"precision": precision}
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
         classes, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
     if classes is not None:
@@ -58,6 +69,13 @@ def load_model(
         preprocess = _preprocess(preprocess, module)
     elif find_preprocessing:
         preprocess = hub.own_preprocessing(module)
+    if fast_decoding:
+        require(
+            isinstance(preprocess, ImageRecipe),
+            "fast_decoding needs a known input size, as timm's and torchvision's preprocessing "
+            "has. Leave it out for this model.",
+        )
+        preprocess = replace(preprocess, draft=True)
     if head == "probe":
         return TappedModel(module, name, preprocess, **described).with_probe(None, None)
     return TappedModel(module, name, preprocess, head_path=head, **described)

@@ -12,7 +12,10 @@ from shiftguard.models.preprocessing import Preprocess, UserFunction
 from shiftguard.models.tapped import TappedModel
 from shiftguard.parts import Part
 
-_RESTORED = ("class_names", "task", "pooling", "entry", "head_path", "probed", "probe", "signature")
+_RESTORED = (
+    *("class_names", "task", "pooling", "entry", "head_path"),
+    *("probed", "probe", "signature", "precision"),
+)
 
 
 class ModelRecord(Part):
@@ -28,6 +31,7 @@ class ModelRecord(Part):
     probed: bool
     probe: Head | None
     signature: dict[str, Any] | None
+    precision: str | None
 
     @classmethod
     def of(cls, model: TappedModel) -> Self:
@@ -44,7 +48,13 @@ class ModelRecord(Part):
         )
         assert model is not None
         preprocess = self.preprocess if preprocess is None else preprocess
-        tapped = load_model(model, preprocess=preprocess, device=device, find_preprocessing=False)
+        tapped = load_model(
+            model,
+            preprocess=preprocess,
+            device=device,
+            precision=self.precision,
+            find_preprocessing=False,
+        )
         require(
             fingerprint(tapped.module) == self.fingerprint,
             "The model's weights, or their precision, differ from those that the guard was fitted "

@@ -36,6 +36,7 @@ class TappedModel:
     head_path: str | None = None  # the user's choice
     probed: bool = False  # the model's own head gives way to `probe`
     probe: Head | None = None
+    precision: str | None = None  # what the weights were cast to, if the user asked
 
     # Set by `trace`.
     example: Inputs | None = field(default=None, repr=False)
@@ -164,7 +165,7 @@ class TappedModel:
 
     def _build_twin(self, example: Inputs) -> nn.Module | None:
         paths = [path for path, layer in self.module.named_modules() if is_foldable(layer)]
-        if len(paths) < 4 or not example.are_images or self.dtype != torch.float32:
+        if len(paths) < 4 or not example.are_images:
             return None
         example = example.entries(slice(1))
         expected = self.run(example).signals.features
@@ -173,7 +174,8 @@ class TappedModel:
             features = self.run(example, module=twin).signals.features
         except ShiftguardError:  # a `.view` in the model rules out channels-last
             return None
-        return twin if (features - expected).norm() <= 1e-4 * expected.norm() else None
+        rounding = max(1e-4, 8 * torch.finfo(self.dtype).eps)
+        return twin if (features - expected).norm() <= rounding * expected.norm() else None
 
     def __call__(self, inputs: Inputs, needs: Collection[Need] = ()) -> Signals:
         """Keeps a graph if the caller has gradients switched on."""
@@ -243,6 +245,5 @@ class TappedModel:
             return features, self.probe(features)
         if self.own_head is None or logits is None:
             return features, None
-        return features, F.pad(logits, (1, 0)) if logits.shape[
-            1
-        ] < self.own_head.classes else logits
+        single = logits.shape[1] < self.own_head.classes
+        return features, F.pad(logits, (1, 0)) if single else logits
