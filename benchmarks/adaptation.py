@@ -20,6 +20,7 @@ from common import (
     CACHE,
     CIFAR_TRANSFORM,
     DISTILBERT,
+    FOUR,
     RESNET_18,
     VIT_TINY,
     arguments,
@@ -36,7 +37,6 @@ FAMILIES = {
     "Digital": CORRUPTIONS[11:],
 }
 THREE = ("gaussian_noise", "fog", "contrast")
-FOUR = ("gaussian_noise", "defocus_blur", "fog", "contrast")
 COSTLY = ("cotta", "memo", "foa")
 
 

@@ -6,6 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
@@ -13,7 +14,11 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import transforms
 
+from shiftguard.evaluation.shifts import named_shifts
+from shiftguard.models import load_model
+
 CACHE = Path(__file__).parent / ".cache"
+FOUR = ("gaussian_noise", "defocus_blur", "fog", "contrast")  # one of each family
 RESNET_18 = "timm/resnet18.a1_in1k"
 RESNET_50 = "timm/resnet50.a1_in1k"
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -114,3 +119,29 @@ def cifar_resnet(data, depth=20):
     model = CifarResNet(depth)
     model.load_state_dict(load_file(data / f"models/cifar10_resnet{depth}.safetensors"))
     return model.eval()
+
+
+def corrupted(model, columns, name, severity):
+    """The images of a table as a tapped model takes them, each with its row number as the seed."""
+    shift = named_shifts(model, [name], severity)[name]
+    rows = [shift.apply(image["bytes"], seed) for seed, image in enumerate(columns["image"])]
+    return shift.finish(torch.stack(rows))
+
+
+def cifar_pixels(data, dataset, corruption, rows=2000):
+    """The first images of a data set, clean or at severity 3, as the CIFAR models' input."""
+
+    def compute():
+        model = load_model(cifar_resnet(data), preprocess=CIFAR_TRANSFORM)
+        columns = table(data, dataset, slice(rows))
+        if corruption == "clean":
+            return torch.tensor(
+                np.stack([model.preprocess.one(x["bytes"]) for x in columns["image"]])
+            )
+        return corrupted(model, columns, corruption, 3)
+
+    return cached(f"pixels-{dataset}-{corruption}-{rows}".replace("/", "_"), compute)
+
+
+def shuffled(rows, seed):
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]

@@ -4,19 +4,14 @@ from statistics import median
 
 import torch
 from settings import TUNING
-from shifts import corrupted_features
 
 import shiftguard as sg
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.stats.ranks import auroc
 
-from common import arguments, show
+from common import arguments, cifar_pixels, cifar_resnet, show, shuffled
 
 TRIALS = 20
-
-
-def shuffled(rows, seed):
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
 
 
 def fitted(setting, seed):
@@ -75,7 +70,7 @@ def real_streams(data):
         guard, normal, labels = fitted(setting, seed=0)
         quality = auroc(guard(normal).score, guard(unknown).score)
         for seed in range(TRIALS):
-            features = torch.cat([setting.held_out[0]])
+            features = setting.held_out[0]
             order = shuffled(torch.arange(len(features)), seed)
             guard.calibrate(features[order[:2000]])
             normal, labels = features[order[2000:]], setting.held_out[1][order[2000:]]
@@ -104,9 +99,10 @@ def real_streams(data):
 
 def corruptions(data):
     guard, normal, _ = fitted(TUNING["CIFAR, ResNet-20"](data), seed=0)
-    rows = []
+    rows, body = [], cifar_resnet(data)
+    body.linear = torch.nn.Identity()
     for name in CORRUPTIONS:
-        shifted = corrupted_features(data, name, severity=3, rows=400)
+        shifted = body(cifar_pixels(data, "cifar/cifar10_test", name)[:400])
         delays, kinds = zip(
             *(
                 delay(guard, shuffled(normal, seed)[:500], shuffled(shifted, seed))
@@ -122,5 +118,6 @@ def corruptions(data):
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (long_streams, real_streams, corruptions)}
     options = arguments(__doc__, parts)
+    torch.set_grad_enabled(False)
     for part in options.only:
         parts[part](options.data)

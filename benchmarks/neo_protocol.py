@@ -9,10 +9,9 @@ from adaptation import FAMILIES, FREEZE_AFTER, frozen_curve, linear
 import shiftguard as sg
 from shiftguard.evaluation import diagnostics
 from shiftguard.evaluation.corruptions import CORRUPTIONS
-from shiftguard.evaluation.shifts import named_shifts
 from shiftguard.models import Inputs, load_model
 
-from common import VIT_BASE, arguments, cached, show, table
+from common import VIT_BASE, arguments, cached, corrupted, show, table
 
 ADAPTERS = ("none", "neo", "neo-continual", "t3a", "lame")
 # On ImageNet-C itself, as the paper reports them.
@@ -25,13 +24,8 @@ def model():
 
 
 def extract(columns, name):
-    """Each row is corrupted with its number as the seed."""
-    shift, features = named_shifts(model(), [name], severity=5)[name], []
-    rows = [shift.apply(image["bytes"], seed) for seed, image in enumerate(columns["image"])]
-    for pixels in torch.stack(rows).split(8):
-        with torch.no_grad():
-            features.append(model()(Inputs((shift.finish(pixels),))).features.cpu())
-    return torch.cat(features)
+    with torch.no_grad():
+        return model()(Inputs((corrupted(model(), columns, name, severity=5),))).features.cpu()
 
 
 def head():

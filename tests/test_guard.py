@@ -12,7 +12,7 @@ NORMAL = blobs(2000, seed=1)[0]
 
 
 def test_unknown_inputs_are_flagged_and_normal_ones_are_not():
-    guard = sg.Guard(HEAD).fit((FEATURES, LABELS))
+    guard = sg.Guard(HEAD, certainty=0.999).fit((FEATURES, LABELS))
     normal, odd = guard(NORMAL), guard(4 * torch.rand(200, 12))
     assert normal.unknown.float().mean() < 0.06 and odd.unknown.float().mean() > 0.8
     assert torch.equal(normal.unknown, normal.p_value <= guard.p_threshold)

@@ -11,7 +11,7 @@ from shiftguard import progress
 from shiftguard.adapters import Normal
 from shiftguard.calibration.threshold import Promise
 from shiftguard.data import Source
-from shiftguard.data.labels import UNLABELLED, require_better_than_chance
+from shiftguard.data.labels import UNLABELLED, Labels, require_better_than_chance
 from shiftguard.detectors import Reference
 from shiftguard.errors import require
 from shiftguard.extraction import Extraction, extracted_batches, first_occurrences, prepared_batches
@@ -20,6 +20,7 @@ from shiftguard.models.probe import fit_probe
 from shiftguard.parts import Part
 
 _PLENTY = 5000  # calibration rows; more would hardly move the threshold
+_SMALL_CORPUS = 10_000_000  # characters, whose token states take some 5 GB of disk
 
 
 class Census(Part):
@@ -67,10 +68,13 @@ class Gathering:
     batch_size: int
     check: Callable[[TappedModel], None]  # raises for an unsound method, as early as it can
     monitored: bool = False  # an adapter's drift monitor needs calibration rows too
+    wishes: Collection[Need] = ()
 
     def run(self, model: TappedModel) -> Material:
         if self.held_out.size is not None:
             self._require_enough(self.held_out.size, "")
+        if self.wishes and _is_small_and_unlabelled(self.held_out, self.train, self.outliers):
+            return replace(self, needs=[*self.needs, *self.wishes], wishes=()).run(model)
         material = self._gather(model.with_probe(None, None) if model.probed else model)
         self.check(material.model)
         if material.model.probe and any(need.uses_logits for need in self.needs):
@@ -180,6 +184,22 @@ def warn_of_skipped(extraction: Extraction) -> None:
     if extraction.skipped:
         count, first = extraction.skipped, extraction.first_error
         warnings.warn(f"Left out {count} unusable rows. The first is {first}.", stacklevel=3)
+
+
+def _is_small_and_unlabelled(
+    held_out: Source, train: Source | None, outliers: Source | None
+) -> bool:
+    """Reads the texts ahead, which an iterator does not allow."""
+    characters, labels = 0, Labels()
+    for source in filter(None, (held_out, train, outliers)):
+        if source.size is None or source.ready:
+            return False
+        for batch in source.batches(1024):
+            characters += sum(len(item) for item in batch.items if isinstance(item, str))
+            labels.extend(batch, () if source is outliers else range(len(batch)))
+            if characters > _SMALL_CORPUS or len(labels.distinct.keys() - {None}) > 1:
+                return False
+    return True
 
 
 def _classifies(model: TappedModel) -> bool:

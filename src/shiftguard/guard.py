@@ -160,6 +160,7 @@ class Guard:
                 max(new.batch_size, default_batch_size(self.model)),
                 check,
                 new.adapter_watches,
+                detector.wishes(self.model) if detector else (),
             ).run(self.model)
             new.census = material.census
             if detector:

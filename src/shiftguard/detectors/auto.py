@@ -5,18 +5,21 @@
 It sees only the fitting rows, so the threshold's guarantee holds whatever it chooses.
 """
 
+from contextlib import suppress
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from shiftguard.detectors.ap_ood import APOOD
 from shiftguard.detectors.auto_plan import Plan, plan_for
 from shiftguard.detectors.base import Detector
 from shiftguard.detectors.reference import Reference
 from shiftguard.detectors.rehearsal import Rehearsal
-from shiftguard.errors import require
+from shiftguard.errors import UnsoundError, require
+from shiftguard.models import Need, TappedModel
 from shiftguard.parts import Part, fitted
-from shiftguard.signals import Signals
+from shiftguard.signals import Ragged, Signals
 from shiftguard.stats.ranks import auroc
 
 _TAIL = 3.0  # interquartile ranges, beyond which a score grows only logarithmically
@@ -46,6 +49,15 @@ class AutoDetector(Detector):
     weights: Tensor = fitted()
     reasons: list[str] = fitted()  # what it chose, and why
 
+    def wishes(self, model: TappedModel) -> tuple[Need, ...]:
+        if model.modality == "text" and model.head is None:
+            with suppress(UnsoundError):
+                return APOOD().needs(model)
+        return ()
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        return tuple(need for member in self.members or () for need in member.needs(model))
+
     def fit(self, data: Reference) -> Self:
         require(len(data) >= 4, f"auto needs 4 rows to fit on, and has {len(data)}. Add data.")
         self.members, self.scales, self.weights, self.reasons = data.shared(_choose)
@@ -54,6 +66,13 @@ class AutoDetector(Detector):
     def forward(self, signals: Signals) -> Tensor:
         scaled: Tensor = self.scales(torch.stack([member(signals) for member in self.members], 1))
         return scaled @ self.weights
+
+    @property
+    def explains(self) -> bool:
+        return any(member.explains for member in self.members or ())
+
+    def explain(self, signals: Signals) -> Ragged:
+        return next(member for member in self.members if member.explains).explain(signals)
 
 
 def _choose(data: Reference) -> tuple[list[Detector], Scales, Tensor, list[str]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from shiftguard.detectors.ap_ood import APOOD
 from shiftguard.detectors.base import Detector, has_negative_features
 from shiftguard.detectors.fdbd import FDBD
 from shiftguard.detectors.fold import Fold
@@ -15,6 +16,7 @@ from shiftguard.detectors.reshaped import ReAct, Scale
 _BANK = 5000
 _ROWS_FOR_A_CLASS = 5
 _MANY_CLASSES = 200
+_TEXTS = 30  # fewer give ap-ood no scale
 
 
 @dataclass
@@ -38,6 +40,10 @@ def plan_for(data: Reference, rehearsed: Reference) -> Plan:
         (MahalanobisPlusPlus(), 2),
         (KNN(bank_size=_BANK), 1),
     ]
+    if data.head is None and APOOD().source.key in data.first.extras and len(rehearsed) >= _TEXTS:
+        plan.add(1, (APOOD(), 1))
+        plan.reasons.append("The texts have no classes, so their tokens are judged.")
+        return plan
     if data.head is None or data.head.task != "classification":
         plan.add(1, *distances)
         plan.reasons.append("There are no classes, so only distances to normal rows count.")

@@ -26,6 +26,10 @@ class Detector(Method):
         """What the method wants in `Signals.extras`. It may be asked before a probe exists."""
         return ()
 
+    def wishes(self, model: TappedModel) -> tuple[Need, ...]:
+        """What it can do without. `fit` gathers these for a small corpus that has no labels."""
+        return ()
+
     def fit(self, data: Reference) -> Self:
         return self
 

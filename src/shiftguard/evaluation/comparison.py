@@ -72,7 +72,7 @@ def compare(
     needs: dict[Need, None] = {}
     for detector in candidates.values():
         with suppress(UnsoundError):  # it is raised again, and listed, below
-            needs |= dict.fromkeys(detector.needs(tapped))
+            needs |= dict.fromkeys((*detector.needs(tapped), *detector.wishes(tapped)))
 
     with plain_tensors():
         normal = open_data(held_out, tapped.modality)
@@ -132,7 +132,7 @@ class _Trial:
 
     def standing(self, detector: Detector) -> Standing:
         model, calibration = self.material.model, self.material.calibration
-        needs = detector.needs(model)
+        detector.needs(model)  # it may refuse the model too
         detector.check(model)
         start = time.perf_counter()
         detector.fit(self.material.reference)
@@ -144,10 +144,8 @@ class _Trial:
             for signals, _ in data.chunks():
                 start = time.perf_counter()
                 scores.append(detector(signals).cpu())
-                score_seconds, rows = (
-                    score_seconds + time.perf_counter() - start,
-                    rows + len(signals),
-                )
+                score_seconds += time.perf_counter() - start
+                rows += len(signals)
             return torch.cat(scores)
 
         calibration_scores = score(calibration)
@@ -161,15 +159,15 @@ class _Trial:
             caught=sum(caught) / len(caught),
             false_alarms=float(threshold(known)[1].float().mean()),
             fit_seconds=fit_seconds,
-            ms_per_row=1000 * (score_seconds / rows + _seconds_to_gather(model, needs)),
+            ms_per_row=1000 * (score_seconds / rows + _seconds_to_gather(model, detector)),
             known_scores=known,
             unknown_scores=unknown,
         )
 
 
-def _seconds_to_gather(model: TappedModel, needs: Collection[Need]) -> float:
+def _seconds_to_gather(model: TappedModel, detector: Detector) -> float:
     """What a detector adds to the model's time for one row."""
-    example = model.example
+    example, needs = model.example, detector.needs(model)
     if not needs or example is None:
         return 0.0
 
