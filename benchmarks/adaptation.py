@@ -3,17 +3,12 @@
 import dataclasses
 import statistics
 
-import timm
-import torch
-from torch import nn
 from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.adapters import Nctta, Neo
 from shiftguard.adapters.terms import is_confident
-from shiftguard.evaluation import diagnostics
 from shiftguard.evaluation.corruptions import CORRUPTIONS
-from shiftguard.evaluation.digits import KNOWN_DIGITS, split_digits
 from shiftguard.evaluation.outcomes import MEASURES
 
 from common import (
@@ -23,11 +18,13 @@ from common import (
     FOUR,
     RESNET_18,
     VIT_TINY,
-    arguments,
+    by_name,
     cached,
     cifar_resnet,
+    run_parts,
     show,
     table,
+    timm_model,
 )
 
 FAMILIES = {
@@ -65,8 +62,7 @@ def named(*names):
 
 
 def every_adapter():
-    """auto has a benchmark of its own."""
-    rest = (name for name in sg.adapters.names() if name not in (*HEAD_ONLY, *COSTLY, "auto"))
+    rest = (name for name in sg.adapters.names() if name not in (*HEAD_ONLY, *COSTLY))
     return HEAD_ONLY | named(*rest)
 
 
@@ -192,7 +188,7 @@ def costly(data):
 
 def foa(data):
     # It takes 28 passes a batch and no gradients, so half precision serves.
-    model = timm.create_model(f"hf-hub:{VIT_TINY}", pretrained=True).bfloat16()
+    model = timm_model(VIT_TINY).bfloat16()
     setting = imagenet_setting(data, model, shifts=THREE, severity=3, rows=200, batch_size=50)
     Run("vit-tiny-foa", {"neo": PublishedNeo(), "foa": "foa"}, setting).show("FOA, on ViT-Tiny")
 
@@ -257,87 +253,5 @@ def ablation(data):
     show("NCTTA's ablation", ["Variant", "ResNet-20", "ViT-Tiny"], rows)
 
 
-def linear(weight, bias):
-    head = nn.utils.skip_init(nn.Linear, *weight.shape[::-1])
-    head.load_state_dict({"weight": weight, "bias": bias})
-    return head
-
-
-def frozen_curve(shifts, counts, draws=10):
-    """NEO's accuracy on the rows past the largest count, frozen after the first N."""
-    _, _, weight, bias = shifts[0]
-    guard = sg.Guard(linear(weight, bias), detector=None, adapter=Neo(min_rows=0))
-    hits = {count: [] for count in counts}
-    for features, labels, _, _ in shifts:
-        for seed in range(draws):
-            order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-            scored = order[max(counts) :]
-            for count in counts:
-                guard.reset()
-                guard(features[order[:count]])
-                guard.adapter.frozen = True
-                hits[count].append(guard(features[scored]).label == labels[scored])
-    return [f"{100 * torch.cat(rows).float().mean():.1f}" for rows in hits.values()]
-
-
-FREEZE_AFTER = (0, 1, 2, 4, 8, 16, 32, 64, 128)
-
-
-def freeze(data):
-    rows = []
-    for name, run in (("ResNet-20", cifar_run(data)), ("ViT-Tiny", vit_run(data))):
-        shifts = [x.shifted for shift, x in run.diagnoses.items() if shift != "clean"]
-        rows.append([name, *frozen_curve(shifts, FREEZE_AFTER)])
-    show("NEO, frozen after N rows", ["N", *FREEZE_AFTER], rows)
-
-
-def mean_distances(alignment):
-    return [f"{x.mean():.2f}" if len(x) else "-" for x in alignment.groups().values()]
-
-
-def shift_diagnostics(data):
-    rows = []
-    for shift, diagnosis in cifar_run(data).diagnoses.items():
-        if shift in ("clean", *FOUR):
-            summary = diagnosis.summary()
-            shares = [f"{100 * x:.0f}" for x in summary.get("shares", {}).values()] or ["-"] * 3
-            dimensions = summary.get("dimensions_for_80_percent", "-")
-            rows.append([shift, *shares, dimensions, *mean_distances(diagnosis.alignment)])
-    header = ["Shift", "Global %", "Class %", "Residual %", "Dimensions for 80%"]
-    header += ["FCA, correct", "G-FCA, wrong", "P-FCA, wrong"]
-    show("What a shift does to the ResNet-20's features", header, rows)
-
-
-def training(data):
-    digits, rows = split_digits(), []
-    images, labels = digits.train
-    torch.manual_seed(0)
-    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32), nn.LayerNorm(32)
-    network = nn.Sequential(nn.Flatten(), *layers, nn.Linear(32, KNOWN_DIGITS))
-    optimiser = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=5e-3)
-    for epoch in range(101):
-        if epoch in (0, 1, 3, 10, 30, 100):
-            found = diagnostics.alignment(*diagnostics.features_of(network, digits.test))
-            accuracy = f"{100 * found.correct.float().mean():.1f}"
-            rows.append(
-                [epoch, accuracy, f"{found.true.mean():.2f}", f"{found.predicted.mean():.2f}"]
-            )
-        for batch in torch.randperm(len(labels)).split(50):
-            optimiser.zero_grad()
-            F.cross_entropy(network(images[batch]), labels[batch]).backward()
-            optimiser.step()
-    show("FCA distances over a training run", ["Epoch", "Accuracy", "G-FCA", "P-FCA"], rows)
-
-
-PARTS = {
-    part.__name__.replace("_", "-"): part
-    for part in (
-        *(cifar, streams, costly, vit, foa, resnet, pacs, text),
-        *(ablation, freeze, shift_diagnostics, training),
-    )
-}
-
 if __name__ == "__main__":
-    given = arguments(__doc__, PARTS)
-    for part in given.only:
-        PARTS[part](given.data)
+    run_parts(__doc__, by_name(cifar, streams, costly, vit, foa, resnet, pacs, text, ablation))

@@ -9,7 +9,7 @@ import shiftguard as sg
 from shiftguard.detectors import Fold, GradPCA
 from shiftguard.stats.ranks import auroc
 
-from common import CIFAR_TRANSFORM, arguments, cifar_resnet, show, table
+from common import CIFAR_TRANSFORM, by_name, cifar_resnet, run_parts, show, table
 
 SETTINGS = ("CIFAR, ResNet-20", "ImageNet, ViT-Tiny", "ImageNet, ResNet-18")
 ALPHAS = (0.1, 0.2, 0.4, 0.6, 0.8, 1.0)
@@ -88,8 +88,4 @@ def stability(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (curvature, alphas, layers, stability)}
-    options = arguments(__doc__, parts)
-    torch.set_grad_enabled(False)
-    for part in options.only:
-        parts[part](options.data)
+    run_parts(__doc__, by_name(curvature, alphas, layers, stability))

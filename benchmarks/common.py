@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import timm
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -35,20 +36,40 @@ CIFAR_TRANSFORM = transforms.Compose(
 )
 
 
-def arguments(description, parts=(), data=True):
+def arguments(description, parts=()):
     """`parts` are the names of the tables that can be asked for one by one."""
     parser = argparse.ArgumentParser(description=description)
-    if data:
-        parser.add_argument("data", type=Path, help="the folder that benchmarks/README.md lays out")
+    parser.add_argument("data", type=Path, help="the folder that benchmarks/README.md lays out")
     if parts:
         parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     return parser.parse_args()
+
+
+def run_parts(description, parts):
+    """The command line of a benchmark whose tables are functions of the data folder."""
+    given = arguments(description, parts)
+    for name in given.only:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            parts[name](given.data)
+
+
+def by_name(*parts):
+    return {part.__name__.replace("_", "-"): part for part in parts}
 
 
 def table(data, name, rows=slice(None)):
     """Rows of a Parquet file as a dict of columns, which shiftguard takes as data."""
     columns = pq.read_table(data / f"{name}.parquet").to_pydict()
     return {column: values[rows] for column, values in columns.items()}
+
+
+def files(data, name, rows):
+    return [image["bytes"] for image in table(data, name, rows)["image"]]
+
+
+def timm_model(name):
+    return timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
 
 
 def cached(name, compute):
@@ -62,15 +83,21 @@ def cached(name, compute):
     return torch.load(path, weights_only=False)
 
 
+def seconds(run):
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def race(runs, repeats=5):
     """Median seconds of each function. They take turns, so that noise falls on all alike."""
     times = {name: [] for name in runs}
     for _ in range(repeats + 1):
         for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+            times[name].append(seconds(run))
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
 def show(title, header, rows):
@@ -78,6 +105,12 @@ def show(title, header, rows):
     print(f"\n### {title}\n")
     for cells in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def linear(weight, bias):
+    head = nn.utils.skip_init(nn.Linear, *weight.shape[::-1])
+    head.load_state_dict({"weight": weight, "bias": bias})
+    return head
 
 
 class Block(nn.Module):

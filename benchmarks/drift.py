@@ -9,7 +9,7 @@ import shiftguard as sg
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.stats.ranks import auroc
 
-from common import arguments, cifar_pixels, cifar_resnet, show, shuffled
+from common import by_name, cifar_pixels, cifar_resnet, run_parts, show, shuffled
 
 TRIALS = 20
 
@@ -116,8 +116,4 @@ def corruptions(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (long_streams, real_streams, corruptions)}
-    options = arguments(__doc__, parts)
-    torch.set_grad_enabled(False)
-    for part in options.only:
-        parts[part](options.data)
+    run_parts(__doc__, by_name(long_streams, real_streams, corruptions))

@@ -4,14 +4,15 @@ import functools
 import statistics
 
 import torch
-from adaptation import FAMILIES, FREEZE_AFTER, frozen_curve, linear
+from adaptation import FAMILIES
+from diagnostics import FREEZE_AFTER, frozen_curve
 
 import shiftguard as sg
 from shiftguard.evaluation import diagnostics
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.models import Inputs, load_model
 
-from common import VIT_BASE, arguments, cached, corrupted, show, table
+from common import VIT_BASE, arguments, cached, corrupted, linear, show, table
 
 ADAPTERS = ("none", "neo", "neo-continual", "t3a", "lame")
 # On ImageNet-C itself, as the paper reports them.

@@ -2,7 +2,6 @@
 
 from statistics import fmean
 
-import torch
 from adaptation import HEAD_ONLY, named
 
 import shiftguard as sg
@@ -15,9 +14,10 @@ from common import (
     FOUR,
     RESNET_18,
     VIT_TINY,
-    arguments,
+    by_name,
     cached,
     cifar_resnet,
+    run_parts,
     show,
     table,
 )
@@ -92,7 +92,9 @@ def report(title, shuffled, clean, skewed, opened, lone):
 
 
 def cifar(data, name="cifar", depth=20, shifts=CORRUPTIONS, few=FOUR):
-    def run(part, adapters=FORWARD_ONLY | named("norm-stats"), **options):
+    forward_only = FORWARD_ONLY | named("norm-stats")
+
+    def run(part, adapters=forward_only, **options):
         setting = {"model": cifar_resnet(data, depth), "preprocess": CIFAR_TRANSFORM}
         setting |= {"data": table(data, "cifar/cifar10_test", slice(3000)), "clean": False}
         setting |= {"held_out": table(data, "cifar/cifar10_test", slice(3000, None))}
@@ -101,7 +103,7 @@ def cifar(data, name="cifar", depth=20, shifts=CORRUPTIONS, few=FOUR):
     unknown, every = table(data, "cifar/cifar100_test"), ["single", *SKEWED, "batch-of-one"]
     report(
         f"CIFAR-10 ResNet-{depth}",
-        run("shuffled", FORWARD_ONLY | named("norm-stats") | LEARNING, shifts=shifts, rows=1024),
+        run("shuffled", forward_only | LEARNING, shifts=shifts, rows=768),
         run("clean", shifts=[], clean=True, streams=every, rows=3000),
         run("skewed", shifts=few, streams=SKEWED, rows=2000, seed=1),
         run("open", shifts=few, streams="open-set", unknown=unknown, rows=512, seed=2),
@@ -165,8 +167,4 @@ def text(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cifar, vit, resnet, text, tuning)}
-    options = arguments(__doc__, parts)
-    torch.set_grad_enabled(False)
-    for part in options.only:
-        parts[part](options.data)
+    run_parts(__doc__, by_name(cifar, vit, resnet, text, tuning))

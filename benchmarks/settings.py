@@ -1,6 +1,6 @@
 """The settings of the detection benchmark, as cached features with a head over them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -19,6 +19,7 @@ from common import (
     VIT_TINY,
     cached,
     cifar_resnet,
+    linear,
     table,
 )
 
@@ -33,7 +34,6 @@ class Setting:
     held_out: tuple
     train: tuple
     unknown: dict
-    options: dict = field(default_factory=dict)
 
 
 class Features:
@@ -62,10 +62,7 @@ class Features:
         return features, labels
 
     def head(self):
-        weight, bias = self.weights
-        layer = nn.Linear(*reversed(weight.shape))
-        layer.load_state_dict({"weight": weight, "bias": bias})
-        return layer
+        return linear(*self.weights)
 
     def far(self, rows=None):
         return {name: self(f"ood224/{name}", rows)[0] for name in ("dtd", "flowers")}
@@ -102,11 +99,11 @@ def clinc(features):
     return Setting(nn.Identity(), held_out, train, unknown)
 
 
-def sst2(features):
+def sst2(features, probe=False):
     held_out, train = features("text/sst2_dev"), features("text/sst2_train", 2000)
     sources = ("wmt14_en_de", "opus_medical_en_de", "clinc150_test")
     unknown = {name: features(f"text/{name}", 400)[0] for name in sources}
-    return Setting(features.head(), held_out, train, unknown)
+    return Setting(nn.Identity() if probe else features.head(), held_out, train, unknown)
 
 
 # `auto` was designed on the first group alone.
@@ -117,11 +114,12 @@ TUNING = {
     "Imagenette, ViT-Tiny": lambda data: imagenette(Features(data, VIT_TINY)),
     "Imagenette, ResNet-18": lambda data: imagenette(Features(data, RESNET_18)),
     "CLINC150, MiniLM": lambda data: clinc(Features(data, MINILM)),
+    "SST-2, DistilBERT": lambda data: sst2(Features(data, DISTILBERT)),
 }
 UNTUNED = {
     "CIFAR, ResNet-56": lambda data: cifar(Features(data, 56)),
     "CIFAR, pretrained ViT-Tiny": lambda data: cifar(Features(data, VIT_TINY), probe=True),
     "ImageNet, ResNet-50": lambda data: imagenet(Features(data, RESNET_50)),
     "Imagenette, DINOv2": lambda data: imagenette(Features(data, DINO), small=True),
-    "SST-2, DistilBERT": lambda data: sst2(Features(data, DISTILBERT)),
+    "SST-2, MiniLM": lambda data: sst2(Features(data, MINILM), probe=True),
 }

@@ -12,6 +12,7 @@ from shiftguard.data import open_data
 from shiftguard.detectors import (
     APOOD,
     KNN,
+    AutoDetector,
     Entropy,
     Mahalanobis,
     MahalanobisPlusPlus,
@@ -25,7 +26,7 @@ from shiftguard.models import load_model
 from shiftguard.signals import Signals
 from shiftguard.stats.ranks import auroc
 
-from common import MINILM, arguments, cached, show
+from common import MINILM, cached, run_parts, show
 
 GPT2 = "distilbert/distilgpt2"
 WRITTEN = 24  # tokens, on the output side
@@ -114,6 +115,7 @@ def input_side(data):
         "AP-OOD, published recipe": APOOD.paper(**SHORT_PAPER),
         "AP-OOD, `span=0`": APOOD(span=0),
         "AP-OOD": APOOD(),
+        "auto": AutoDetector(),
     }
     for setting in SETTINGS:
         trial = Trial(data, setting)
@@ -156,6 +158,7 @@ def other_models(data):
         "Mahalanobis++": MahalanobisPlusPlus(),
         "KNN": KNN(),
         "AP-OOD": APOOD(),
+        "auto": AutoDetector(),
     }
     rows = []
     for model, sizes in ((MINILM, {"rows": 100}), (GPT2, {"rows": 50, "fitting": 400})):
@@ -192,7 +195,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    given = arguments(__doc__, PARTS)
-    with torch.no_grad():
-        for part in given.only:
-            PARTS[part](given.data)
+    run_parts(__doc__, PARTS)

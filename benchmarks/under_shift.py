@@ -10,10 +10,11 @@ from common import (
     CIFAR_TRANSFORM,
     FOUR,
     VIT_TINY,
-    arguments,
+    by_name,
     cifar_pixels,
     cifar_resnet,
     corrupted,
+    run_parts,
     show,
     shuffled,
     table,
@@ -104,7 +105,4 @@ def tuning(data):
 
 
 if __name__ == "__main__":
-    parts = {x.__name__: x for x in (long_stream, detection_cifar, detection_vit, tuning)}
-    options = arguments(__doc__, parts)
-    for part in options.only:
-        parts[part](options.data)
+    run_parts(__doc__, by_name(long_stream, detection_cifar, detection_vit, tuning))

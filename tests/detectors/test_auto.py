@@ -5,7 +5,7 @@ from torch import nn
 import shiftguard as sg
 from shiftguard.stats.ranks import auroc
 
-from helpers import blobs
+from helpers import FOREIGN, blobs, text_model, texts, tokenizer
 
 
 def shares(guard):
@@ -59,3 +59,22 @@ def test_the_promise_survives_the_choice(with_outliers):
         guard = sg.Guard(head, batch_size=3000).fit(blobs(300, seed=seed)[:2], outliers=outliers)
         kept += guard(test).unknown.float().mean() <= 0.05
     assert kept >= 16
+
+
+def test_under_a_head_of_two_classes_the_features_decide():
+    features, labels, head = blobs(400, classes=2)
+    assert set(shares(sg.Guard(head).fit((features, labels)))) == {"mahalanobis", "mahalanobis++"}
+
+
+def test_texts_without_labels_are_judged_and_explained_by_their_tokens(tmp_path):
+    model, normal = text_model("encoder"), texts(300)[0]
+    sg.Guard(model, preprocess=tokenizer(), false_alarms=0.6).fit(normal).save(tmp_path)
+    guard = sg.load(tmp_path, model)
+    verdict = guard([" ".join(FOREIGN)])
+    assert "ap-ood" in shares(guard) and verdict.explanation[0][0]["text"] in FOREIGN
+
+
+@pytest.mark.parametrize("data", [texts(300), iter(texts(300)[0])], ids=["labelled", "unsized"])
+def test_other_texts_keep_no_token_states(data):
+    guard = sg.Guard(text_model("encoder"), preprocess=tokenizer()).fit(data)
+    assert "knn" in shares(guard) and not guard.detector.needs(guard.model)

@@ -1,8 +1,9 @@
 """Adaptation that is safe to leave on.
 
 It changes nothing until the drift monitor finds a shift. It then tries the stream's BatchNorm
-statistics against the unadapted model, keeps the one that leaves the model surer, and re-centres as
-far as the class mix allows. It starts afresh when the shift changes, and stops when it ends.
+statistics against the unadapted model, keeps the one that the model finds more familiar, and
+re-centres as far as the class mix allows. It starts afresh when the shift changes, and stops when
+it ends.
 """
 
 from dataclasses import replace
@@ -88,13 +89,13 @@ class AutoAdapter(ForkAdapter):
         if not self.frozen:
             assert self.drift is not None
             start, remedy = self.drift.rows, self.remedy or self.baseline
-            spared = remedy.route == "norms" and not (self.episode and self.episode.on_trial)
+            spared = remedy.route != "source" and not (self.episode and self.episode.on_trial)
             source = self._watch(sampled(feed, start) if spared else feed, len(feed.inputs))
             self._follow_drift(source)
             if self.episode:
                 self.began = start if self.began is None else self.began
                 self.steps += 1
-                return self._adapt(feed, self.episode, source)
+                return self._adapt(feed, self.episode)
         remedy = self.remedy or self.baseline
         return remedy.centred(self._run(feed, remedy))
 
@@ -112,25 +113,24 @@ class AutoAdapter(ForkAdapter):
         assert self.drift is not None
         if not self.drift.ongoing:
             self.episode = self.remedy = None
-        elif self.episode.is_over(source) if self.episode else self.drift.kind == "shift":
+        elif self.episode.ends_with(source) if self.episode else self.drift.kind == "shift":
             self.episode, self.remedy = Episode(), Remedy()
+            self.episode.watched = source.features if source else None
 
-    def _adapt(self, feed: Feed, episode: Episode, source: Signals | None) -> Signals:
+    def _adapt(self, feed: Feed, episode: Episode) -> Signals:
         assert self.remedy is not None
         route, on_trial = self.remedy.route, episode.on_trial
-        first = feed.source if route == "gradient" else self._run(feed, self.remedy)
-        scores = self.detector(first if route == "gradient" else self.remedy.centred(first))
+        first = self._run(feed, self.remedy)
+        scores = self.detector(self.remedy.centred(first))
         rows = feed.may_learn(first) & episode.familiar(scores, self.normal_scores)
 
         passes: dict[Route, Signals] = {route: first}
         if on_trial:
             passes |= self._try_both(feed, episode, rows)
         elif route == "gradient" and self.escalation:
-            passes = {"source": first, route: self.escalation(replace(feed, learnable=rows))}
+            passes = {route: self.escalation(replace(feed, learnable=rows))}
         for name, signals in passes.items():
             episode.remember(name, signals[rows & signals.finite()])
-        if source and "source" not in passes:
-            episode.remember("source", source)
 
         if episode.is_due(len(feed.inputs)) or on_trial != episode.on_trial:
             self._decide(episode, route, on_trial)
@@ -147,7 +147,7 @@ class AutoAdapter(ForkAdapter):
         return passes
 
     def _decide(self, episode: Episode, route: Route, on_trial: bool) -> None:
-        route = episode.better_route(self.usual) if on_trial else route
+        route = episode.better_route(self.usual, self.detector) if on_trial else route
         centring, strength = episode.centring(self.usual, route)
         trial_ends, weights = on_trial and not episode.on_trial, None
         # NCTTA takes the batch's statistics, so it needs the stream's to have been a help.

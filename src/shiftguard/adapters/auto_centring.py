@@ -18,8 +18,10 @@ from shiftguard.signals import Signals
 
 _MANY_CLASSES = 100
 # Skews (see `Usual.skew`) from which re-centring is scaled down, and at which it is off.
-_SKEWS, _SKEWS_AMONG_MANY = (0.26, 0.36), (0.16, 0.24)
+_SKEWS, _STRICT_SKEWS = (0.26, 0.36), (0.16, 0.24)
 _BALANCED_SKEW = 0.15
+# Among many classes: the share of confidence that centring leaves, from a skewed to a fair stream.
+_CONFIDENCE_KEPT = (0.70, 0.76)
 
 
 def _relative(logits: Tensor) -> Tensor:
@@ -28,6 +30,10 @@ def _relative(logits: Tensor) -> Tensor:
 
 def confidence(logits: Tensor) -> float:
     return float(logits.softmax(1).amax(1).mean())
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(1, max(0, (value - low) / (high - low)))
 
 
 class Centring(Part):
@@ -87,14 +93,16 @@ class Usual(Part):
         short -= np.linalg.norm(counts / counts.sum()) / 16  # it is there for sorted streams only
         return float(max(short, long)) ** 0.5 / confidence(logits[-128:])
 
-    def strength(self, window: Signals, centring: Centring) -> float:
+    def strength(self, window: Signals, centring: Centring, corrected: bool) -> float:
         """From 0 to 1. A shift can also crowd the answers into a few classes. It differs from a
-        skew in that centring makes the model surer, or brings back the usual classes and spread."""
+        skew in that centring leaves the model sure, or brings back the usual classes and spread.
+        Once the stream's statistics have `corrected` the window, little is left to gain."""
         before, after = window.z[-256:], centring(window[-256:]).z
         spread, within = float(_relative(before).var(0).sum()), self.spread_within
         varied = within is not None and spread > within + 0.3 * (self.spread - within)
-        surer = confidence(after) > 1.1 * confidence(before)
-        if (varied or surer) and self.skew(after) < _BALANCED_SKEW:
-            return 1.0
-        safe, harmful = _SKEWS_AMONG_MANY if self.interchangeable else _SKEWS
-        return min(1, max(0, (harmful - self.skew(before)) / (harmful - safe)))
+        kept, by_signs = confidence(after) / confidence(before), 0.0
+        if not corrected and self.skew(after) < _BALANCED_SKEW:
+            many = self.interchangeable
+            by_signs = _ramp(kept, *_CONFIDENCE_KEPT) if many else float(varied or kept > 1.1)
+        skews = _STRICT_SKEWS if corrected or self.interchangeable else _SKEWS
+        return max(by_signs, 1 - _ramp(self.skew(before), *skews))

@@ -1,5 +1,6 @@
 """What the safe adapter remembers of one shift."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -17,6 +18,12 @@ TRIAL_ROWS = 128  # until then, the unadapted model and the stream's statistics 
 _DECIDE_EVERY = 16
 _LONGEST = 8192  # rows; a slow drift would leave the statistics behind
 _CHANGE = 4.0  # times the squared distance that chance puts between two means
+_SURER = 1.02
+_MORE_FAMILIAR = 0.2  # in the median score, whose unit is the normal rows' interquartile range
+
+
+def _joined(old: Tensor | None, new: Tensor) -> Tensor:
+    return new if old is None else torch.cat([old, new])
 
 
 class Remedy(Part):
@@ -35,6 +42,7 @@ class Episode(Part):
     tried_rows: int = fitted(0)  # those that `statistics` come from
     statistics: Statistics | None = fitted()
     scores: Tensor | None = fitted()
+    watched: Tensor | None = fitted()  # unadapted features, of unknown rows too
     windows: dict[str, tuple[Tensor, Tensor]] = fitted({})  # features and logits, by route
 
     @property
@@ -54,21 +62,19 @@ class Episode(Part):
         """Which rows are not unknown. A shift raises every score, so the normal threshold is raised
         by as much as the stream's lower quartile has risen."""
         quartile, threshold = normal_scores
-        finite = scores[scores.isfinite()]
-        self.scores = (finite if self.scores is None else torch.cat([self.scores, finite]))[
-            -WINDOW:
-        ]
+        self.scores = _joined(self.scores, scores[scores.isfinite()])[-WINDOW:]
         if not len(self.scores):
             return scores.isfinite()
         return scores <= threshold + max(0.0, float(self.scores.quantile(0.25)) - quartile)
 
-    def is_over(self, source: Signals | None) -> bool:
-        """Whether the latest unadapted features have moved away from the earlier ones."""
+    def ends_with(self, source: Signals | None) -> bool:
+        """Takes in the latest unadapted rows, and says whether they have moved from the earlier."""
         if self.rows > _LONGEST:
             return True
-        if not source or "source" not in self.windows:
+        if not source:
             return False
-        features = torch.cat([self.windows["source"][0], source.features])
+        features = _joined(self.watched, source.features)
+        self.watched = features[-WINDOW:]
         count = max(len(source), FIRST_ROWS // 2)
         earlier, latest = features[:-count], features[-count:]
         if len(earlier) < FIRST_ROWS:
@@ -81,9 +87,18 @@ class Episode(Part):
         before, self.rows = self.rows, self.rows + new_rows
         return self.rows >= FIRST_ROWS and self.rows // _DECIDE_EVERY > before // _DECIDE_EVERY
 
-    def better_route(self, usual: Usual) -> Route:
+    def better_route(self, usual: Usual, score: Callable[[Signals], Tensor]) -> Route:
+        """Far lower scores show that the stream's statistics help, whatever its classes. On a
+        balanced stream, the two can also be compared after centring, which shows smaller gains."""
         source, norms = self.window("source"), self.window("norms")
-        return "norms" if source and norms and _statistics_help(usual, source, norms) else "source"
+        if not (source and norms):
+            return "source"
+        if score(norms).median() < score(source).median() - _MORE_FAMILIAR:
+            return "norms"
+        source, norms = (usual.centring(x)(x) for x in (source, norms))
+        surer = confidence(norms.z) > _SURER * confidence(source.z)
+        better = surer or score(norms).median() < score(source).median() - _MORE_FAMILIAR / 2
+        return "norms" if better and self.centring(usual, "norms")[1] else "source"
 
     def centring(self, usual: Usual, route: Route) -> tuple[Centring | None, float]:
         """What to apply after `route`, and its strength from 0 to 1."""
@@ -91,11 +106,5 @@ class Episode(Part):
         if window is None:
             return None, 0.0
         centring = usual.centring(window)
-        strength = usual.strength(window, centring)
+        strength = usual.strength(window, centring, corrected=route == "norms")
         return centring.scaled(strength), strength
-
-
-def _statistics_help(usual: Usual, source: Signals, norms: Signals) -> bool:
-    centring = usual.centring(norms)
-    surer = confidence(centring(norms).z) > confidence(usual.centring(source)(source).z)
-    return surer and usual.strength(norms, centring) > 0

@@ -8,7 +8,7 @@ from shiftguard.detectors.fdbd import FDBD
 from shiftguard.detectors.fold import Fold
 from shiftguard.detectors.gradpca import GradPCA
 from shiftguard.detectors.logits import Energy
-from shiftguard.detectors.mahalanobis import MahalanobisPlusPlus
+from shiftguard.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus
 from shiftguard.detectors.neighbours import KNN
 from shiftguard.detectors.reference import Reference
 from shiftguard.detectors.reshaped import ReAct, Scale
@@ -41,8 +41,8 @@ def plan_for(data: Reference, rehearsed: Reference) -> Plan:
         (KNN(bank_size=_BANK), 1),
     ]
     if data.head is None and APOOD().source.key in data.first.extras and len(rehearsed) >= _TEXTS:
-        plan.add(1, (APOOD(), 1))
-        plan.reasons.append("The texts have no classes, so their tokens are judged.")
+        plan.add(1, (APOOD(), 2), (Mahalanobis(), 1))
+        plan.reasons.append("The texts have no classes, so their tokens are judged too.")
         return plan
     if data.head is None or data.head.task != "classification":
         plan.add(1, *distances)
@@ -60,9 +60,14 @@ def plan_for(data: Reference, rehearsed: Reference) -> Plan:
     elif covered < classes / 2:
         head_share = 0.1
         plan.reasons.append(f"The data shows {covered} of {classes} classes, so distances lead.")
+    elif classes < 5 and not data.probed:
+        # Training squeezed the features onto a few directions, which is all that knn would see.
+        plan.add(1, (MahalanobisPlusPlus(), 1), (Mahalanobis(), 1))
+        plan.reasons.append(f"A head of {classes} classes sees little, so what it ignores counts.")
+        return plan
     elif classes < 5:
         head_share = 0.12 * (classes - 1)
-        plan.reasons.append(f"A head of {classes} classes sees little, so distances lead.")
+        plan.reasons.append(f"A probe of {classes} classes sees little, so distances lead.")
     else:
         plan.reasons.append(f"A class has about {typical} rows, so head and distances count alike.")
     plan.leave_classes_out = head_share >= 0.5 and len(rehearsed.labels.unique()) >= 5

@@ -1,6 +1,5 @@
 """AP-OOD's training step against its matrix products, its fit, and its share of scoring."""
 
-import time
 from itertools import repeat
 
 import torch
@@ -13,7 +12,7 @@ from shiftguard.detectors.attention_training import Recipe, train
 from shiftguard.extraction import prepared_batches
 from shiftguard.signals import Ragged
 
-from common import arguments, race, show, table
+from common import race, seconds, show, table
 
 WIDTH, TOKENS, STEPS = 512, 128, 3
 
@@ -23,7 +22,7 @@ def step_against_products(rows, queries):
     weights = torch.randn(WIDTH, WIDTH) / WIDTH**0.5
     recipe = Recipe(1.0, queries, STEPS, rows, 0.01, 1.0)
 
-    def steps():
+    def steps(data):
         heads = AttentionHeads(weights.view(-1, queries, WIDTH).clone(), recipe.beta)
         train(heads, repeat(tokens), None, recipe)
 
@@ -31,9 +30,9 @@ def step_against_products(rows, queries):
         for _ in range(STEPS):
             (tokens.values @ weights).T @ tokens.values
 
-    seconds = race({"step": steps, "products": products}, repeats=3)
-    times = [f"{1000 * x / STEPS:.0f} ms" for x in seconds.values()]
-    return [rows, queries, *times, f"{seconds['step'] / seconds['products']:.2f}"]
+    taken = race({"step": steps, "products": products}, repeats=3)
+    times = [f"{1000 * x / STEPS:.0f} ms" for x in taken.values()]
+    return [rows, queries, *times, f"{taken['step'] / taken['products']:.2f}"]
 
 
 def training_step(data):
@@ -47,12 +46,10 @@ def articles(data):
 
 
 def fitting(data):
-    texts, start = articles(data)[:1500], time.perf_counter()
-    sg.Guard(T5, detector="ap-ood").fit(texts)
-    seconds = f"{time.perf_counter() - start:.0f} s"
-    show(
-        "Loading t5-small and fitting", ["Texts", "Tokens", "Time"], [[len(texts), TOKENS, seconds]]
-    )
+    texts = articles(data)[:1500]
+    taken = seconds(lambda: sg.Guard(T5, detector="ap-ood").fit(texts))
+    row = [len(texts), TOKENS, f"{taken:.0f}"]
+    show("Loading t5-small and fitting", ["Texts", "Tokens", "Seconds"], [row])
 
 
 def scoring(data):
@@ -62,7 +59,7 @@ def scoring(data):
     inputs = next(prepared_batches(model, open_data(texts[90:122], "text"), 32)).inputs
     needs = detector.needs(model)
     signals = model(inputs, needs)
-    seconds = race(
+    taken = race(
         {
             "The encoder": lambda: model(inputs),
             "The encoder, token states and ap-ood": lambda: detector(model(inputs, needs)),
@@ -70,16 +67,8 @@ def scoring(data):
         },
         repeats=7,
     )
-    rows = [
-        [k, f"{1000 * x:.0f} ms", f"{x / seconds['The encoder']:.1%}"] for k, x in seconds.items()
-    ]
+    rows = [[k, f"{1000 * x:.0f} ms", f"{x / taken['The encoder']:.1%}"] for k, x in taken.items()]
     show(f"Scoring 32 texts of {TOKENS} tokens", ["", "Time", "Of the encoder's"], rows)
 
 
-PARTS = {"step": training_step, "fit": fitting, "score": scoring}
-
-if __name__ == "__main__":
-    given = arguments(__doc__, PARTS)
-    with torch.no_grad():
-        for part in given.only:
-            PARTS[part](given.data)
+PARTS = {"ap-ood-step": training_step, "ap-ood-fit": fitting, "ap-ood-scoring": scoring}

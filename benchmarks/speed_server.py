@@ -20,7 +20,7 @@ from PIL import Image
 
 import shiftguard as sg
 
-from common import CIFAR_TRANSFORM, MINILM, RESNET_18, arguments, cifar_resnet, race, show, table
+from common import CIFAR_TRANSFORM, MINILM, RESNET_18, cifar_resnet, files, race, show, table
 
 CLIENTS = 16
 JSON = "application/json"
@@ -60,10 +60,6 @@ def send(port, requests):
     with ThreadPoolExecutor(CLIENTS) as pool:
         shares = (requests[number::CLIENTS] for number in range(CLIENTS))
         return sum(pool.map(Counter, map(client, shares)), Counter())
-
-
-def files(data, name, rows):
-    return [image["bytes"] for image in table(data, name, rows)["image"]]
 
 
 def throughput(data):
@@ -138,7 +134,7 @@ def endurance(data):
     guard = sg.Guard(cifar_model(), preprocess=CIFAR_TRANSFORM).fit(pictures[:1000])
     limits = ("--max-megabytes=1", "--max-megapixels=1")
     rows, statuses = [], Counter()
-    with served(guard, "--model=server:cifar_model", *limits) as (server, port):
+    with served(guard, "--model=speed_server:cifar_model", *limits) as (server, port):
         for _ in range(5):
             requests = [
                 malformed(file, chance) if number % 10 == 0 else ("image/png", file)
@@ -150,8 +146,4 @@ def endurance(data):
     show("ResNet-20, a tenth of requests malformed", ["Requests", "Statuses", "Memory, MB"], rows)
 
 
-if __name__ == "__main__":
-    parts = {"throughput": throughput, "endurance": endurance}
-    options = arguments(__doc__, parts)
-    for name in options.only:
-        parts[name](options.data)
+PARTS = {"server": throughput, "endurance": endurance}

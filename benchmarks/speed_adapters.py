@@ -13,16 +13,12 @@ from torch import nn
 import shiftguard as sg
 from shiftguard.adapters import Cotta, Foa, Memo, Nctta, Tent
 
-from common import RESNET_18, VIT_TINY, arguments, race, show
+from common import RESNET_18, VIT_TINY, race, show, timm_model
 
 ROWS = 32
 # Fewer views and candidates change the time that these take, and not what they keep.
 QUICK = {"cotta": Cotta(augmentations=1), "memo": Memo(augmentations=1), "foa": Foa(population=2)}
-NAMES = [name for name in sg.adapters.names() if name != "auto"]
-
-
-def load(name):
-    return timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+NAMES = sg.adapters.names()
 
 
 def entropy(logits):
@@ -36,6 +32,7 @@ def by_hand(model):
     parameters = [p for layer in norms for p in layer.train().requires_grad_().parameters()]
     optimiser = torch.optim.SGD(parameters, 1e-9, 0.9)
 
+    @torch.enable_grad()
     def step(x):
         optimiser.zero_grad()
         entropy(model(x)).mean().backward()
@@ -46,7 +43,7 @@ def by_hand(model):
 
 def neo_overhead(name):
     """A race cannot resolve 1%, so this times the model from inside the adapted call."""
-    model, x, inside = load(name), torch.randn(ROWS, 3, 224, 224), []
+    model, x, inside = timm_model(name), torch.randn(ROWS, 3, 224, 224), []
     model.register_forward_pre_hook(lambda *_: inside.append(-time.perf_counter()))
     model.register_forward_hook(lambda *_: inside.append(time.perf_counter()))
     adapted, shares = sg.adapt(model, "neo"), []
@@ -58,13 +55,13 @@ def neo_overhead(name):
     return [name, f"{sorted(shares[1:])[1]:.2%}"]
 
 
-def neo():
+def neo(data):
     header = ["Model", "Time outside the forward pass (target: at most 1%)"]
     show(f"NEO, batches of {ROWS}", header, map(neo_overhead, (RESNET_18, VIT_TINY)))
 
 
 def step_times(name, filtered):
-    model, x = load(name), torch.randn(ROWS, 3, 224, 224)
+    model, x = timm_model(name), torch.randn(ROWS, 3, 224, 224)
     # The rate is tiny, so that the filter keeps the same rows in every round.
     adapters = {"tent": Tent(lr=1e-9), "nctta, all rows kept": Nctta(lr=1e-9, entropy_limit=1)}
     if filtered:
@@ -83,7 +80,7 @@ def step_times(name, filtered):
     ]
 
 
-def steps():
+def steps(data):
     title = f"One step on {ROWS} images (targets: at most 1.1, and 0.71 with few rows kept)"
     rows = step_times(RESNET_18, False) + step_times(VIT_TINY, True)
     show(title, ["Model", "Step", "Seconds", "Relative"], rows)
@@ -103,7 +100,7 @@ def held(model, adapter):
     guard = sg.Guard(model, detector=None, adapter=QUICK.get(adapter, adapter))
     before = tensor_bytes()
     try:
-        guard.fit(x)(x)
+        guard.fit(torch.randn(20, 3, 224, 224) if adapter == "auto" else x)(x)
     except sg.UnsoundError:
         return "refused"
     with_adapter = tensor_bytes()
@@ -113,8 +110,8 @@ def held(model, adapter):
     return f"{(with_adapter - remainder) / size:.2f} + {(remainder - before) / size:.2f}"
 
 
-def copies():
-    models = [load(RESNET_18), load(VIT_TINY)]
+def copies(data):
+    models = [timm_model(RESNET_18), timm_model(VIT_TINY)]
     rows = ([name, *(held(model, name) for model in models)] for name in NAMES)
     title = "Memory held by the adapter + by the guard, in model sizes"
     show(title, ["Adapter", RESNET_18, VIT_TINY], rows)
@@ -128,7 +125,7 @@ def growth(name):
         stem = nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten()
         model = nn.Sequential(*stem, nn.Linear(36, 4))
         model[-1].weight.data *= 10  # confident enough to pass the filters
-    adapted = sg.adapt(model, QUICK.get(name, name), held_out=torch.randn(16, 3, 8, 8))
+    adapted = sg.adapt(model, QUICK.get(name, name), held_out=torch.randn(32, 3, 8, 8))
     readings = []
     for batches in (200, 2000):
         for _ in range(batches):
@@ -138,13 +135,9 @@ def growth(name):
     return [name, tensors_after - tensors, f"{(resident_after - resident) / 2**20:.1f}"]
 
 
-def memory():
+def memory(data):
     header = ["Adapter", "Tensors, bytes", "Process, MiB"]
     show("Growth over 2,000 batches, after the first 200", header, map(growth, NAMES))
 
 
-if __name__ == "__main__":
-    parts = {"neo": neo, "steps": steps, "copies": copies, "memory": memory}
-    for part in arguments(__doc__, parts, data=False).only:
-        torch.manual_seed(0)
-        parts[part]()
+PARTS = {"neo": neo, "steps": steps, "copies": copies, "stream-memory": memory}

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from functools import partial
 
 import psutil
@@ -14,7 +13,7 @@ import shiftguard as sg
 from shiftguard import detectors as ours
 from shiftguard.models import Head
 
-from common import arguments, race, show
+from common import race, seconds, show
 
 CLASSES, BATCH, AS_IS = 1000, 256, nn.Identity()
 
@@ -93,13 +92,7 @@ def bare_products(detector, features):
     return columns and partial(torch.mm, features, torch.randn(columns, width).T)
 
 
-def seconds(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def scoring():
+def scoring(data):
     for width in (768, 2048):
         problem, rows = Problem(width), []
         fitting, test = problem.rows(20_000), problem.signals(problem.rows(BATCH)[0])
@@ -120,7 +113,7 @@ def scoring():
         show(f"Scoring {BATCH} rows of {width} features", header, rows)
 
 
-def fitting():
+def fitting(data):
     problem, rows = Problem(768), []
     features, labels = problem.rows(100_000)
     data = problem.reference(features, labels)
@@ -136,7 +129,7 @@ def fitting():
     show("Fitting on 100,000 rows of 768 features", header, rows)
 
 
-def definitions():
+def definitions(data):
     """GradPCA with an explicit basis is timed on 20 of its 999 axes, since all take 8 GB."""
     problem = Problem(2048)
     data, test = problem.reference(*problem.rows(20_000)), problem.signals(problem.rows(BATCH)[0])
@@ -192,19 +185,15 @@ def fit_in_this_process(detector, width, rows):
     print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6, taken)
 
 
-def memory():
+def memory(data):
     cases = [("gradpca", 2048, 100_000), ("auto", 256, 100_000), ("auto", 256, 1_000_000)]
     rows = []
     for case in cases:
-        code = f"from detector_speed import *; fit_in_this_process{case}"
+        code = f"from speed_detectors import *; fit_in_this_process{case}"
         printed = subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0])
         megabytes, taken = map(float, printed.split())
         rows.append((case[0], case[1], f"{case[2]:,}", f"{megabytes:.0f}", f"{taken:.0f}"))
     show("Guard.fit on a stream", ["Detector", "Features", "Rows", "Peak MB", "Seconds"], rows)
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (definitions, scoring, fitting, memory)}
-    torch.set_grad_enabled(False)
-    for part in arguments(__doc__, parts, data=False).only:
-        parts[part]()
+PARTS = {"definitions": definitions, "scoring": scoring, "fitting": fitting, "fit-memory": memory}
