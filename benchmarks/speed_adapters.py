@@ -89,9 +89,11 @@ def steps(data):
 def tensor_bytes():
     gc.collect()
     tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))
-    return sum(
-        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
-    )
+    sizes = {}
+    for x in tensors:
+        owner = x if x.is_mkldnn else x.untyped_storage()
+        sizes[id(x) if x.is_mkldnn else owner.data_ptr()] = x.nbytes if x is owner else owner.nbytes()
+    return sum(sizes.values())
 
 
 def held(model, adapter):

@@ -1,6 +1,8 @@
 import io
+import pickle
 
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch import nn
@@ -54,3 +56,14 @@ def test_fast_decoding_is_saved_and_changes_little(tmp_path):
 def test_an_option_that_cannot_apply_is_refused(option):
     with pytest.raises(sg.ShiftguardError, match=next(iter(option))):
         sg.Guard(nn.Linear(4, 2), **option)
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050", "convnext_atto"])
+def test_the_twin_answers_as_the_model_at_any_size_and_after_pickling(name):
+    model = timm.create_model(name, num_classes=5).eval()
+    guard = sg.Guard(model, detector=None)
+    for shape in ((3, 3, 64, 64), (1, 3, 96, 80)):
+        pixels = torch.randn(shape)
+        torch.testing.assert_close(guard(pixels).logits, model(pixels), rtol=1e-3, atol=1e-4)
+        guard = pickle.loads(pickle.dumps(guard))
+    assert guard.model.twin is not None

@@ -44,7 +44,7 @@ def demo(
     )
 
     display.say("2. The digits that it knows are seen through fog", "bold")
-    adaptive = Guard(network, adapter="neo").fit(digits.held_out)
+    adaptive = Guard(network, adapter="auto").fit(digits.held_out)
     runs = {
         "Clear": guard(images),
         "Foggy": guard(fog(images)),

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from shiftguard.models.copies import structural_copy
+from shiftguard.models.packed_conv import PackedConv, can_be_packed
 from shiftguard.models.tap import Calls
 
 
@@ -15,7 +16,7 @@ def is_foldable(layer: nn.Module) -> bool:
     return type(layer) is nn.Conv2d and not nn.utils.parametrize.is_parametrized(layer)
 
 
-def folded(module: nn.Module, calls: Calls) -> nn.Module:
+def folded(module: nn.Module, calls: Calls, pack: bool) -> nn.Module:
     """Channels-last, with each BatchNorm merged into the convolution that `calls` shows feeds it.
 
     The caller must compare outputs: a convolution's result may be used elsewhere too.
@@ -45,4 +46,8 @@ def folded(module: nn.Module, calls: Calls) -> nn.Module:
     for layer in twin.modules():
         if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
             layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+    for path, call in order if pack else ():
+        layer = twin.get_submodule(path)
+        if isinstance(layer, nn.Conv2d) and call.input.ndim == 4 and can_be_packed(layer):
+            twin.set_submodule(path, PackedConv(layer, call.input.shape))
     return twin

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -169,13 +170,16 @@ class TappedModel:
             return None
         example = example.entries(slice(1))
         expected = self.run(example).signals.features
-        try:
-            twin = folded(self.module, self._call(structural_copy(self.module), example, paths)[1])
-            features = self.run(example, module=twin).signals.features
-        except ShiftguardError:  # a `.view` in the model rules out channels-last
-            return None
+        calls = self._call(structural_copy(self.module), example, paths)[1]
         rounding = max(1e-4, 8 * torch.finfo(self.dtype).eps)
-        return twin if (features - expected).norm() <= rounding * expected.norm() else None
+        for pack in (True, False):
+            # A model that reads a layer's weight cannot be packed, nor one with a `.view` folded.
+            with suppress(ShiftguardError, AttributeError):
+                twin = folded(self.module, calls, pack)
+                features = self.run(example, module=twin).signals.features
+                if (features - expected).norm() <= rounding * expected.norm():
+                    return twin
+        return None
 
     def __call__(self, inputs: Inputs, needs: Collection[Need] = ()) -> Signals:
         """Keeps a graph if the caller has gradients switched on."""
