@@ -91,8 +91,10 @@ def tensor_bytes():
     tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))
     sizes = {}
     for x in tensors:
-        owner = x if x.is_mkldnn else x.untyped_storage()
-        sizes[id(x) if x.is_mkldnn else owner.data_ptr()] = x.nbytes if x is owner else owner.nbytes()
+        if x.is_mkldnn:  # packed weights have no storage
+            sizes[id(x)] = x.nbytes
+        else:
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
     return sum(sizes.values())
 
 

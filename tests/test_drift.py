@@ -116,5 +116,6 @@ def test_calibrating_accepts_the_new_normal():
 @pytest.mark.parametrize("adapter", ["neo", "norm-stats"])
 def test_the_monitor_sees_through_an_adapter_that_cures_the_drift(adapter):
     guard = sg.Guard(image_model(), adapter=adapter).fit(images(400))
-    guard(images(800, seed=1)[0] + 2)
-    assert guard.drift.ongoing and guard.drift.rows == 800
+    guard(images(400, seed=2)[0])
+    guard(images(400, seed=1)[0] + 2)
+    assert guard.drift.ongoing and guard.drift.kind == "shift" and guard.drift.rows == 800

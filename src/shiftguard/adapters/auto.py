@@ -1,6 +1,6 @@
 """Adaptation that is safe to leave on.
 
-It changes nothing until the drift monitor finds a shift. It then tries the stream's BatchNorm
+It changes nothing until the drift monitor's alarm. It then tries the stream's BatchNorm
 statistics against the unadapted model, keeps the one that the model finds more familiar, and
 re-centres as far as the class mix allows. It starts afresh when the shift changes, and stops when
 it ends.
@@ -113,7 +113,7 @@ class AutoAdapter(ForkAdapter):
         assert self.drift is not None
         if not self.drift.ongoing:
             self.episode = self.remedy = None
-        elif self.episode.ends_with(source) if self.episode else self.drift.kind == "shift":
+        elif not self.episode or self.episode.ends_with(source):
             self.episode, self.remedy = Episode(), Remedy()
             self.episode.watched = source.features if source else None
 

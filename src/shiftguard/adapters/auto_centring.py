@@ -4,6 +4,7 @@ Taking a stream's mean away also takes away whatever its classes have in common.
 a balanced stream, and the answer itself on a stream of one class.
 """
 
+import math
 from dataclasses import replace
 from typing import Self
 
@@ -91,7 +92,7 @@ class Usual(Part):
         counts = self.classes.cpu().numpy()
         _, short, long = mix_distances(logits.argmax(1).cpu().numpy(), 1, counts)[:, 0] ** 2
         short -= np.linalg.norm(counts / counts.sum()) / 16  # it is there for sorted streams only
-        return float(max(short, long)) ** 0.5 / confidence(logits[-128:])
+        return math.sqrt(max(short, long)) / confidence(logits[-128:])
 
     def strength(self, window: Signals, centring: Centring, corrected: bool) -> float:
         """From 0 to 1. A shift can also crowd the answers into a few classes. It differs from a

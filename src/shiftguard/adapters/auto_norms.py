@@ -29,7 +29,8 @@ class LowerNorms:
         self.model, self.channels_last = model.fork(), model.twin is not None
         layers = [layer for layer in self.model.batch_norms if layer.running_var is not None]
         self.layers: list[Any] = layers[: max(1, int(_DEPTH * len(layers)))]
-        self.source = [widen(torch.stack([x.running_mean, x.running_var])) for x in self.layers]
+        stored: list[Any] = [(layer.running_mean, layer.running_var) for layer in self.layers]
+        self.source = [widen(torch.stack(pair)) for pair in stored]
 
     def __call__(self, inputs: Inputs, statistics: Statistics) -> Signals:
         for layer, values in zip(self.layers, statistics, strict=True):

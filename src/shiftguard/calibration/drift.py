@@ -45,7 +45,7 @@ class DriftMonitor(Part):
     since: int | None = streaming()  # the row at which the drift began, from 0
     rows: int = streaming(0)
     evidence: float = streaming(0.0)  # the alarm is raised at 1
-    recent: Tensor | None = streaming()  # the latest observations that counted
+    recent: Tensor | None = streaming()  # the latest observations that counted, with their rows
     last_seen: Tensor | None = streaming()  # and the latest of any kind
     stream_classes: Tensor | None = streaming()
 
@@ -127,7 +127,8 @@ class DriftMonitor(Part):
         return new
 
     def _test(self, values: Array, positions: Array) -> None:
-        recent = values if self.recent is None else np.vstack([self.recent.numpy(), values])
+        recent = np.column_stack([values, positions])
+        recent = recent if self.recent is None else np.vstack([self.recent.numpy(), recent])
         self.recent = torch.tensor(recent[-HISTORY:])
         classes, counts = recent[:, CLASS].astype(int), self.usual_classes.numpy()
         seen = np.zeros_like(counts) if self.stream_classes is None else self.stream_classes.numpy()
@@ -152,8 +153,8 @@ class DriftMonitor(Part):
             self.bets.empty_urn()
             self.stream_classes = None
         if began or (self.ongoing and leads[-1] > _LEAD_TO_RESUME):
-            drifted_rows = max(16, int(positions[-1]) + 1 - (self.since or 0))
-            self.kind = self._describe(recent[-min(drifted_rows, HISTORY) :, STATISTICS])
+            drifted_rows = max(16, int((recent[-HISTORY:, -1] >= self.since).sum()))
+            self.kind = self._describe(recent[-drifted_rows:, :-1][:, STATISTICS])
         elif not self.alarm:
             self.kind = "class-mix" if self._mix_has_changed(classes) else None
 

@@ -21,13 +21,10 @@ from torch import Tensor
 
 from shiftguard.detectors.attention_heads import AttentionHeads
 from shiftguard.detectors.attention_training import Recipe, batches, train
-from shiftguard.detectors.base import Detector
 from shiftguard.detectors.reference import Reference
-from shiftguard.detectors.token_source import Side, TokenSource
+from shiftguard.detectors.token_source import TokenDetector
 from shiftguard.detectors.token_whitening import OddestSpan, TokenWhitening, mahalanobis_queries
 from shiftguard.errors import UnsoundError, require
-from shiftguard.models import Need, TappedModel
-from shiftguard.models.tokens import Layer
 from shiftguard.parts import Count, Positive, fitted
 from shiftguard.signals import Ragged, Signals
 
@@ -49,15 +46,11 @@ _HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (8.0, 1.0)
 _TINY = 1e-30
 
 
-class APOOD(Detector):
+class APOOD(TokenDetector):
     """Options left at None take the recipe's values, which docs/text.md lists."""
 
     name = "ap-ood"
-    needs_head = False
     recipe: Literal["whitened", "paper"] = "whitened"
-    side: Side = "input"
-    layer: Layer = None
-    max_tokens: Count = 64  # to generate, on the output side
     span: SpanSize | None = None  # tokens; 0 leaves this view out
     heads: Count | None = None
     beta: Positive | None = None
@@ -75,17 +68,6 @@ class APOOD(Detector):
     @classmethod
     def paper(cls, **options: Any) -> Self:
         return cls(recipe="paper", **options)
-
-    @property
-    def source(self) -> TokenSource:
-        return TokenSource(self.side, self.layer, self.max_tokens)
-
-    @property
-    def extra_passes(self) -> bool:  # type: ignore[override]
-        return self.side == "output"
-
-    def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        return (self.source.need(model, self.name),)
 
     def fit(self, data: Reference) -> Self:
         if len(data) < 4:

@@ -56,7 +56,7 @@ def plan_for(data: Reference, rehearsed: Reference) -> Plan:
     head_share = 0.5
     if typical < _ROWS_FOR_A_CLASS:
         head_share, distances = 0.83, distances[:1]
-        plan.reasons.append(f"A class has about {typical} rows, too few to map, so the head leads.")
+        plan.reasons.append("A class has too few rows to map it, so the head leads.")
     elif covered < classes / 2:
         head_share = 0.1
         plan.reasons.append(f"The data shows {covered} of {classes} classes, so distances lead.")

@@ -12,21 +12,15 @@ from torch import Tensor
 
 from shiftguard.detectors.base import Detector, registry
 from shiftguard.detectors.reference import Reference
-from shiftguard.detectors.token_source import Side, TokenSource
+from shiftguard.detectors.token_source import TokenDetector
 from shiftguard.errors import require
-from shiftguard.models import Need, TappedModel
-from shiftguard.models.tokens import Layer
-from shiftguard.parts import Count, fitted
+from shiftguard.parts import fitted
 from shiftguard.signals import Signals
 from shiftguard.stats.segments import row_means
 
 
-class MeanPooled(Detector):
-    needs_head = False
+class MeanPooled(TokenDetector):
     detector: str | Detector = "mahalanobis"
-    side: Side = "input"
-    layer: Layer = None
-    max_tokens: Count = 64  # to generate
 
     pooled: Detector = fitted()
 
@@ -39,17 +33,6 @@ class MeanPooled(Detector):
             f"MeanPooled takes a detector that reads features alone, and {inner.name} does not. "
             "Choose mahalanobis, mahalanobis++, relative-mahalanobis or knn.",
         )
-
-    @property
-    def source(self) -> TokenSource:
-        return TokenSource(self.side, self.layer, self.max_tokens)
-
-    @property
-    def extra_passes(self) -> bool:  # type: ignore[override]
-        return self.side == "output"
-
-    def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        return (self.source.need(model, self.name),)
 
     def fit(self, data: Reference) -> Self:
         def means(rows: Reference) -> Reference:

@@ -38,7 +38,8 @@ class Rehearsal:
         head, present = self.fitting.linear_head(), self.fitting.labels.unique()
         drawn = torch.randperm(len(present), generator=torch.Generator().manual_seed(0))
         kept = ~torch.isin(torch.arange(head.classes), present[drawn[: len(present) // 4]])
-        smaller = Head(*(x[kept.to(x.device)] for x in (head.weight, head.bias)), head.has_bias)
+        weight, bias = (x[kept.to(x.device)] for x in (head.weight, head.bias))
+        smaller = Head(weight, bias, head.has_bias)
         parts = (
             self.fitting[kept[self.fitting.labels]],
             self.known[kept[self.known.labels]],

@@ -1,16 +1,18 @@
 """Which token states a detector works on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 import torch
 
+from shiftguard.detectors.base import Detector
 from shiftguard.detectors.reference import Reference
 from shiftguard.errors import UnsoundError
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.generation import OutputTokens, generator
 from shiftguard.models.tokens import InputTokens, Layer, token_layer
+from shiftguard.parts import Count
 from shiftguard.signals import Ragged, Signals, widen
 
 Side = Literal["input", "output"]
@@ -59,3 +61,22 @@ class TokenSource:
                         "or float32, and give each row a token."
                     )
                 yield tokens
+
+
+class TokenDetector(Detector):
+    needs_head = False
+    _: KW_ONLY
+    side: Side = "input"
+    layer: Layer = None
+    max_tokens: Count = 64  # to generate, on the output side
+
+    @property
+    def source(self) -> TokenSource:
+        return TokenSource(self.side, self.layer, self.max_tokens)
+
+    @property
+    def extra_passes(self) -> bool:  # type: ignore[override]
+        return self.side == "output"
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        return (self.source.need(model, self.name),)

@@ -16,7 +16,7 @@ class MemoryMeter(TorchDispatchMode):
     """Counts a tensor made inside `with meter:` until it is freed. It can be entered again."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.held = 0
         self.peak = 0
 

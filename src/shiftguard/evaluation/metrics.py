@@ -40,7 +40,8 @@ class Curve:
 
     def false_share_at_95(self) -> Array:
         at = (100 * self.unknown_flagged >= 95 * self.unknown_rows).argmax(-1, keepdims=True)
-        return (np.take_along_axis(self.known_flagged, at, -1) / self.known_rows)[..., 0]
+        share: Array = np.take_along_axis(self.known_flagged, at, -1) / self.known_rows
+        return share[..., 0]
 
 
 METRICS: dict[str, Callable[[Curve], Array]] = {

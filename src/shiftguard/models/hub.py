@@ -167,7 +167,8 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's clients raise from several unrelated hierarchies
+        reason = first_line(error).partition(". ")[0].removesuffix(".")
         raise ShiftguardError(
-            f"Cannot load the model {name!r}: {first_line(error)[:160]} Check the name on "
-            "huggingface.co (timm's start with timm/) and the network, or pass a local folder."
+            f"Cannot load the model {name!r}: {reason}. Check the name on huggingface.co (timm's "
+            "start with timm/) and the network, or pass a local folder."
         ) from error

@@ -58,7 +58,7 @@ def load_model(
         module = quicken(_moved(structural_copy(_unwrapped(model)), device))
         if precision:
             module.to(getattr(torch, precision))
-    described = hub.describe(module) | {"precision": precision}
+    described: dict[str, Any] = hub.describe(module) | {"precision": precision}
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
         classes, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
     if classes is not None:

@@ -47,5 +47,5 @@ class PackedConv(nn.Module):
         return vars(self) | {"packed": self.packed.to_dense()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self.packed = self._pack(self.packed)

@@ -49,7 +49,7 @@ class _Product(torch.autograd.Function):
         return _product(values, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
         return _product(slope, ctx.weight.T, None), None, None
 
 
@@ -60,4 +60,4 @@ def _product(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     padded = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])]) if spare else rows
     product: Tensor = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
     # Detached, since autograd forbids changing a function's output in place if that is a view.
-    return product[: len(rows)].unflatten(0, values.shape[:-1]).detach()
+    return product[: len(rows)].reshape(*values.shape[:-1], -1).detach()
