@@ -141,7 +141,6 @@ def output_side(data):
         "Mahalanobis": MeanPooled("mahalanobis", **side),
         "KNN": MeanPooled("knn", **side),
         "Perplexity": Perplexity(**side),
-        "AP-OOD, `span=0`": APOOD(span=0, **side),
         "AP-OOD": APOOD(**side),
     }
     trials = [Trial(data, x, reader=APOOD(**side), rows=50, fitting=400) for x in settings]
@@ -165,6 +164,10 @@ def other_models(data):
         trials = [Trial(data, setting, model=model, **sizes) for setting in SETTINGS]
         for title, detector in detectors.items():
             rows.append([model.split("/")[1], title, *summary(x.result(detector) for x in trials)])
+        if model == MINILM:
+            inner = APOOD(layer=2)
+            results = (replace(x, reader=inner).result(inner) for x in trials)
+            rows.append([model.split("/")[1], "AP-OOD, `layer=2`", *summary(results)])
     trials = [replace(x, reader=Perplexity(), rows=25, fitting=1) for x in trials]
     results = (x.result(Perplexity()) for x in trials)
     rows.append([GPT2.split("/")[1], "Perplexity of the input", *summary(results)])

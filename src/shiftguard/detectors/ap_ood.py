@@ -98,8 +98,10 @@ class APOOD(TokenDetector):
         if data.outliers:
             self.views.append(self._semi_supervised_heads(rest, data.outliers, token))
             weights.append(_TRAINED_HEADS)
-        # In a sentence encoder's last layer every token describes the whole text.
-        if span := ((0 if unit_mean else 4) if self.span is None else self.span):
+        # In a sentence encoder's last layer every token describes the whole text, and nobody can
+        # plant a span in what a model writes.
+        usual_span = 0 if unit_mean or self.side == "output" else 4
+        if span := (usual_span if self.span is None else self.span):
             self.views.append(OddestSpan(span))
             weights.append(_SPAN)
         logs = torch.cat([*map(self._distances, self._corpus(aside))]).clamp_min(_TINY).log()

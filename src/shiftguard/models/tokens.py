@@ -13,7 +13,7 @@ from shiftguard.models.tap import Need, Run, submodule
 from shiftguard.models.tapped import TappedModel
 from shiftguard.signals import Column, Ragged
 
-Layer = int | str | None  # a block's index, a module's path, or None for the last hidden states
+Layer = int | str | None  # a block's index, a module's path, or None to let the model decide
 
 
 def token_layer(model: TappedModel, layer: Layer, method: str, decoder: bool = False) -> str:
@@ -31,10 +31,13 @@ def token_layer(model: TappedModel, layer: Layer, method: str, decoder: bool = F
             f"{method} works on token states, and this is no transformer that shiftguard knows. "
             "Pass layer=, the path of a module that returns [rows, tokens, width], or choose auto."
         )
-    if layer is None:
+    # A decoder-only model's last states describe the next token, more than the text that it read.
+    reads_to_write = hasattr(module, "generate") and not module.config.is_encoder_decoder
+    if layer is None and (decoder or not reads_to_write):
         return path_of(module, last)
     lists = (x for x in stack.modules() if isinstance(x, nn.ModuleList | nn.Sequential))
     blocks = max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=())
+    layer = (len(blocks) - 1) // 2 if layer is None else layer
     require(
         -len(blocks) <= layer < len(blocks),
         f"{method}: layer={layer} is out of range. The blocks are 0 to {len(blocks) - 1}.",
