@@ -208,6 +208,11 @@ def vit(data):
     show("The unadapted ViT-Tiny's rows that pass NCTTA's filter", header, rows)
 
 
+def vit_milder(data):
+    setting = imagenet_setting(data, VIT_TINY, shifts=FOUR, rows=384, severity=3)
+    Run("vit-tiny-3", {"neo": PublishedNeo()} | named("tent", "nctta"), setting).show("Severity 3")
+
+
 def resnet(data):
     adapters = HEAD_ONLY | named("norm-stats", "tent", "nctta")
     setting = imagenet_setting(data, RESNET_18, shifts=THREE, rows=192)
@@ -254,4 +259,6 @@ def ablation(data):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, by_name(cifar, streams, costly, vit, foa, resnet, pacs, text, ablation))
+    run_parts(
+        __doc__, by_name(cifar, streams, costly, vit, vit_milder, foa, resnet, pacs, text, ablation)
+    )

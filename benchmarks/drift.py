@@ -4,12 +4,22 @@ from statistics import median
 
 import torch
 from settings import TUNING
+from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.evaluation.corruptions import CORRUPTIONS
 from shiftguard.stats.ranks import auroc
 
-from common import by_name, cifar_pixels, cifar_resnet, run_parts, show, shuffled
+from common import (
+    CIFAR_TRANSFORM,
+    by_name,
+    cifar_pixels,
+    cifar_resnet,
+    run_parts,
+    show,
+    shuffled,
+    table,
+)
 
 TRIALS = 20
 
@@ -75,14 +85,10 @@ def real_streams(data):
             guard.calibrate(features[order[:2000]])
             normal, labels = features[order[2000:]], setting.held_out[1][order[2000:]]
             mixed = shuffled(torch.cat([normal[500:1850], shuffled(unknown, seed)[:150]]), seed)
-            frames = normal[:100].repeat_interleave(30, 0)
             trial = {
                 "Alarms, shuffled": alarms(guard, normal),
                 "Alarms, sorted by class": alarms(guard, normal[labels.argsort()]),
                 "Alarms, one class": alarms(guard, features[setting.held_out[1] == seed % 10]),
-                "Alarms, runs of 30 near-copies": alarms(
-                    guard, frames + 0.05 * normal.std(0) * torch.randn_like(frames)
-                ),
                 "delay": delay(guard, normal[:500], mixed),
             }
             for key, value in trial.items():
@@ -95,6 +101,18 @@ def real_streams(data):
         }
     keys = next(iter(columns.values()))
     show("Real streams", ["", *columns], [(k, *(x[k] for x in columns.values())) for k in keys])
+
+
+def video(data):
+    """Each image 25 times, moved by up to two of its 32 pixels, with a little noise."""
+    guard = sg.Guard(cifar_resnet(data), preprocess=CIFAR_TRANSFORM)
+    guard.fit(table(data, "cifar/cifar10_test", slice(2000, None)))
+    images, raised = F.pad(cifar_pixels(data, "cifar/cifar10_test", "clean"), [2] * 4, "reflect"), 0
+    for scenes in images[: 40 * TRIALS].split(40):
+        moves = zip(scenes.repeat_interleave(25, 0), torch.randint(5, (1000, 2)), strict=True)
+        frames = torch.stack([image[:, y : y + 32, x : x + 32] for image, (y, x) in moves])
+        raised += alarms(guard, frames + 0.02 * torch.randn_like(frames))
+    show("Runs of near-duplicates, 1,000 frames", ["Streams", "Alarms"], [(TRIALS, raised)])
 
 
 def corruptions(data):
@@ -116,4 +134,4 @@ def corruptions(data):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, by_name(long_streams, real_streams, corruptions))
+    run_parts(__doc__, by_name(long_streams, real_streams, video, corruptions))

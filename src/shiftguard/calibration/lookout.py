@@ -45,7 +45,7 @@ class Lookout(Part):
             label[:, None],
             sketch,
             score[:, None],
-            length.log(),
+            length.log().round(decimals=4),  # of unit features, only rounding errors would show
             features @ self.axes / length,
         )
         return torch.cat([column.to(features) for column in columns], 1)
