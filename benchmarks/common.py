@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import timm
 import torch
@@ -89,6 +90,16 @@ def seconds(run):
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def peak_bytes(process):
+    """Waits for a process. Its own record of the peak would count its parent's memory too."""
+    watched, peak = psutil.Process(process.pid), 0
+    while process.poll() is None:
+        peak = max(peak, watched.memory_info().rss)
+        time.sleep(0.01)
+    assert process.returncode == 0
+    return peak
 
 
 def race(runs, repeats=5):

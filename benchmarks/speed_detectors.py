@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from subprocess import PIPE
 
 import psutil
 import torch
@@ -13,7 +14,7 @@ import shiftguard as sg
 from shiftguard import detectors as ours
 from shiftguard.models import Head
 
-from common import race, seconds, show
+from common import peak_bytes, race, seconds, show
 
 CLASSES, BATCH, AS_IS = 1000, 256, nn.Identity()
 
@@ -172,17 +173,14 @@ def definitions(data):
 
 
 def fit_in_this_process(detector, width, rows):
-    """Prints the peak memory of `Guard.fit` over what the process held before, and its time."""
-    import resource
-
+    """Prints what the process holds before `Guard.fit`, and the time of that."""
     problem = Problem(width)
     guard = sg.Guard(problem.layer, detector=detector, batch_size=1000)
     batches = torch.utils.data.DataLoader(
         range(rows // 1000), collate_fn=lambda _: problem.rows(1000)
     )
     before = psutil.Process().memory_info().rss
-    taken = seconds(lambda: guard.fit(batches))
-    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6, taken)
+    print(before, seconds(lambda: guard.fit(batches)))
 
 
 def memory(data):
@@ -190,8 +188,9 @@ def memory(data):
     rows = []
     for case in cases:
         code = f"from speed_detectors import *; fit_in_this_process{case}"
-        printed = subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0])
-        megabytes, taken = map(float, printed.split())
+        child = subprocess.Popen([sys.executable, "-c", code], cwd=sys.path[0], stdout=PIPE)
+        peak, (before, taken) = peak_bytes(child), map(float, child.stdout.read().split())
+        megabytes = (peak - before) / 1e6
         rows.append((case[0], case[1], f"{case[2]:,}", f"{megabytes:.0f}", f"{taken:.0f}"))
     show("Guard.fit on a stream", ["Detector", "Features", "Rows", "Peak MB", "Seconds"], rows)
 

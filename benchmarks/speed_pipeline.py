@@ -1,7 +1,6 @@
 """From files to verdicts, in Python and on the command line, beside the bare model."""
 
 import io
-import os
 import random
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from common import (
     VIT_TINY,
     by_name,
     files,
+    peak_bytes,
     race,
     seconds,
     show,
@@ -40,9 +40,7 @@ def command(*arguments):
     """Runs shiftguard, and returns its peak memory in MB."""
     line = [sys.executable, "-m", "shiftguard", *map(str, arguments)]
     process = subprocess.Popen(line, stdout=subprocess.DEVNULL, cwd=Path(__file__).parent)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1000
+    return peak_bytes(process) / 1e6
 
 
 def write_folder(folder, pictures):
@@ -57,15 +55,14 @@ def show_rates(title, rows, taken, baselines):
         (name, f"{rows / x:.1f}", *(f"{taken[other] / x:.2f}" for other in baselines))
         for name, x in taken.items()
     ]
-    show(title, ["", "Rows a second", *(f"Times {x.lower()}" for x in baselines)], lines)
+    show(title, ["", "Rows a second", *(f"Against: {x}" for x in baselines)], lines)
 
 
 def through_the_command(guard, data, one_row, work):
-    """The seconds of `check`, less those that it takes for one row, and the latter."""
     guard.save(work / "guard")
     check = partial(command, "check", work / "guard", "-o", work / "verdicts.csv")
     start_up = seconds(partial(check, one_row))
-    return seconds(partial(check, data)) - start_up, start_up
+    return {f"`check`, with its {start_up:.1f} s to start": seconds(partial(check, data))}
 
 
 def enlarged(picture):
@@ -95,8 +92,7 @@ def folder(data):
 
         slow = {"Script, Mahalanobis": partial(script.score, small, script.mahalanobis)}
         taken = race(slow | runs(small), repeats=2)
-        rest, start_up = through_the_command(guard, small, small / "photos/0.jpg", work)
-        taken[f"`check`, after {start_up:.1f} s to start"] = rest
+        taken |= through_the_command(guard, small, small / "photos/0.jpg", work)
         show_rates("192 photos, ResNet-50", 192, taken, [*slow, "Script, Energy"])
         show_rates("32 photos of 12 megapixels", 32, race(runs(large), 1), ["Script, Energy"])
 
@@ -116,8 +112,7 @@ def texts(data):
         runs = {f"Script, batch {size}": partial(script.score, file, size) for size in (64, 1)}
         ours = {"Guard": partial(guard, file), "Guard, bfloat16": partial(halved, file)}
         taken = race(runs | ours, repeats=1)
-        rest, start_up = through_the_command(guard, file, one, work)
-        taken[f"`check`, after {start_up:.1f} s to start"] = rest
+        taken |= through_the_command(guard, file, one, work)
     show_rates(f"{len(rows)} texts of mixed lengths, DistilBERT", len(rows), taken, runs)
 
 

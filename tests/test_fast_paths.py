@@ -17,7 +17,8 @@ from helpers import as_picture, assert_same_verdicts, image_model, images, pictu
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("shape", [(3, 256), (67, 256), (5, 41, 256)])
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_quick_linear_layer_has_the_same_values_and_gradients(shape, bias):
+def test_a_quick_linear_layer_has_the_same_values_and_gradients(shape, bias, monkeypatch):
+    monkeypatch.setattr("shiftguard.stats.products.IS_QUICKER", True)
     layer = QuickLinear(256, 300, bias).requires_grad_(False)
     values, results = torch.randn(shape, requires_grad=True), []
     for output in (layer(values), F.linear(values, layer.weight, layer.bias)):

@@ -13,6 +13,7 @@ app = typer.Typer(
     help="Flag unknown inputs and adapt to shifted ones, with the model you already have.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # importing Rich would double the time of --help
     pretty_exceptions_enable=False,
 )
 for command in (

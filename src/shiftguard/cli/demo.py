@@ -14,7 +14,7 @@ def demo(
     ] = None,
     report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
 ) -> None:
-    """Train a small digit classifier, flag digits it never saw, and adapt it to fog."""
+    """Flag unseen digits, and adapt a small network to fog."""
     from shiftguard import progress
     from shiftguard.cli import display
     from shiftguard.cli.writers import page_writer, table_writer

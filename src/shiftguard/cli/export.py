@@ -11,7 +11,7 @@ def export(
     output: Annotated[Path, Option("--output", "-o", help="The file to write: guard.onnx.")],
     model: options.OwnModel = None,
 ) -> None:
-    """Write model, detector and threshold as one ONNX file, and check it."""
+    """Write a guard as one ONNX file, and check it."""
     from shiftguard import progress
     from shiftguard.cli import display
 

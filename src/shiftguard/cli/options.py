@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from shiftguard.data import Data
     from shiftguard.guard import Guard
 
-_READING = "Reading data"
 _DATA = "an image, a folder of images, or a .csv, .tsv, .jsonl, .parquet or .txt file"
 
 Model = Annotated[str, Argument(help="A hub name, a model folder, or package.module:function.")]
@@ -33,18 +32,10 @@ FalseAlarms = Annotated[float, Option(help="The share of normal inputs that may 
 Certainty = Annotated[float, Option(help="The probability that this share holds.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU if any.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Rows at a time.")]
-InputColumn = Annotated[
-    str | None, Option(help="Instead of 'text' or 'image'.", rich_help_panel=_READING)
-]
-LabelColumn = Annotated[
-    str | None, Option(help="Instead of 'label_name' and 'label'.", rich_help_panel=_READING)
-]
-UseLabels = Annotated[
-    bool, Option(help="Whether subfolders and label columns are classes.", rich_help_panel=_READING)
-]
-Encoding = Annotated[
-    str | None, Option(help="Of text files. Detected by default.", rich_help_panel=_READING)
-]
+InputColumn = Annotated[str | None, Option(help="Instead of 'text' or 'image'.")]
+LabelColumn = Annotated[str | None, Option(help="Instead of 'label_name' and 'label'.")]
+UseLabels = Annotated[bool, Option(help="Whether subfolders and label columns are classes.")]
+Encoding = Annotated[str | None, Option(help="Of text files. Detected by default.")]
 
 
 def model_arguments(model: str | None) -> dict[str, Any]:

@@ -20,15 +20,9 @@ def serve(
     ] = None,
     model: options.OwnModel = None,
     device: options.Device = None,
-    max_megabytes: Annotated[
-        int, Option(min=1, help="Of one request's body.", rich_help_panel=_LIMITS)
-    ] = 16,
-    max_megapixels: Annotated[
-        int, Option(min=1, help="Of one request's images together.", rich_help_panel=_LIMITS)
-    ] = 80,
-    max_queue: Annotated[
-        int, Option(min=1, help="Requests under way at once.", rich_help_panel=_LIMITS)
-    ] = 128,
+    max_megabytes: Annotated[int, Option(min=1, help="Of one request's body.")] = 16,
+    max_megapixels: Annotated[int, Option(min=1, help="Of one request's images together.")] = 80,
+    max_queue: Annotated[int, Option(min=1, help="Requests under way at once.")] = 128,
 ) -> None:
     """Answer HTTP requests with a saved guard's verdicts."""
     from shiftguard import serving

@@ -5,15 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-_PANEL = "Long runs"
 
 Resume = Annotated[
     bool,
-    Option(help="Keep finished batches, so that a killed run goes on.", rich_help_panel=_PANEL),
+    Option(help="Keep finished batches, so that a killed run goes on."),
 ]
 Shards = Annotated[
     Path | None,
-    Option(help="Where to keep them. By default, beside the output.", rich_help_panel=_PANEL),
+    Option(help="Where to keep them. By default, beside the output."),
 ]
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shiftguard.parts import Part, fitted
 from shiftguard.signals import Ragged
+from shiftguard.stats.products import linear
 from shiftguard.stats.segments import row_maxima, row_sums
 
 _NEGLIGIBLE = -50  # further down, exp gives denormal numbers, which are slow
@@ -82,7 +83,7 @@ class AttentionHeads(Part):
     def _scores(self, tokens: Ragged) -> Tensor:
         """a: [tokens, queries, heads]"""
         queries = self.beta * self.queries.transpose(0, 1)
-        return torch.unflatten(tokens.values @ queries.flatten(0, 1).T, 1, queries.shape[:2])
+        return torch.unflatten(linear(tokens.values, queries.flatten(0, 1)), 1, queries.shape[:2])
 
 
 def _over_queries(reduce: Callable[..., Tensor], values: Tensor, tokens: Ragged) -> Ragged:

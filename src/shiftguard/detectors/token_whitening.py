@@ -9,6 +9,7 @@ from torch import Tensor
 from shiftguard.parts import Part
 from shiftguard.signals import Ragged
 from shiftguard.stats.moments import Moments, moments
+from shiftguard.stats.products import linear
 from shiftguard.stats.segments import row_maxima, row_means, trailing_sums
 from shiftguard.stats.whitening import ridge
 
@@ -25,7 +26,7 @@ class TokenWhitening(Part):
 
     def forward(self, tokens: Ragged) -> Ragged:
         centred = _scaled(tokens, self.unit_mean) - self.origin
-        return Ragged(centred @ self.directions, tokens.lengths)
+        return Ragged(linear(centred, self.directions.T), tokens.lengths)
 
 
 def mahalanobis_queries(white: Iterable[Ragged]) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from shiftguard.stats.products import linear
+
 _BLOCK_VALUES = 2**22
 
 
@@ -11,4 +13,4 @@ def top_products(queries: Tensor, bank: Tensor, count: int) -> Tensor:
     if torch.compiler.is_exporting():
         return (queries @ bank.T).topk(count).values
     blocks = queries.split(max(256, _BLOCK_VALUES // len(bank)))
-    return torch.cat([(block @ bank.T).topk(count, sorted=False).values for block in blocks])
+    return torch.cat([linear(block, bank).topk(count, sorted=False).values for block in blocks])
