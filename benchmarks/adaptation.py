@@ -246,8 +246,7 @@ def ablation(data):
     variants |= {"gamma=0": Nctta(gamma=0)}
     # Each model leaves out the k that is its default.
     small = cifar_setting(data, shifts=THREE, rows=768, clean=False, held_out=None)
-    halved = timm_model(VIT_TINY).bfloat16()
-    large = imagenet_setting(data, halved, shifts=["fog"], rows=768, held_out=None)
+    large = imagenet_setting(data, VIT_TINY, shifts=["fog"], rows=384, held_out=None)
     runs = [
         Run(f"{name}-ablation", {k: x for k, x in variants.items() if k != default}, setting)
         for name, setting, default in (("cifar", small, "k=3"), ("vit-tiny", large, "k=10"))

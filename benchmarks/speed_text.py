@@ -22,7 +22,7 @@ def step_against_products(rows, queries):
     weights = torch.randn(WIDTH, WIDTH) / WIDTH**0.5
     recipe = Recipe(1.0, queries, STEPS, rows, 0.01, 1.0)
 
-    def steps(data):
+    def steps():
         heads = AttentionHeads(weights.view(-1, queries, WIDTH).clone(), recipe.beta)
         train(heads, repeat(tokens), None, recipe)
 

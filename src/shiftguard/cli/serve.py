@@ -6,8 +6,6 @@ from typer import Option
 
 from shiftguard.cli import options
 
-_LIMITS = "Limits"
-
 
 def serve(
     guard: options.GuardFolder,
