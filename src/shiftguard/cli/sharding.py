@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-
 Resume = Annotated[
     bool,
     Option(help="Keep finished batches, so that a killed run goes on."),

@@ -8,7 +8,7 @@ The prototype μ_j is f_j of the whole corpus as one row, and d = mean_j (f_j �
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch import Tensor
 from shiftguard.parts import Part, fitted
 from shiftguard.signals import Ragged
 from shiftguard.stats.products import linear
-from shiftguard.stats.segments import row_maxima, row_sums
+from shiftguard.stats.segments import row_groups, row_maxima, row_sums
 
 _NEGLIGIBLE = -50  # further down, exp gives denormal numbers, which are slow
+_TOKENS_IN_CACHE = 2048
 
 
 class Pooled(NamedTuple):
@@ -44,12 +45,12 @@ class AttentionHeads(Part):
     prototype: Tensor = fitted()  # [heads]
 
     def pool(self, tokens: Ragged) -> Pooled:
-        scores = self._scores(tokens)
-        largest = row_maxima(_over_queries(torch.amax, scores.detach(), tokens))
-        weights = _exp_below(scores, largest, tokens)
-        mass = row_sums(_over_queries(torch.sum, weights, tokens))
-        total = row_sums(_over_queries(torch.sum, weights * scores, tokens))
-        return Pooled(total / mass, largest + mass.log())
+        queries = self._scaled_queries()
+        if not queries.requires_grad:
+            return _pooled(_scores(tokens, queries), tokens)[0]
+        groups = row_groups(tokens, _TOKENS_IN_CACHE) if queries.is_cpu else [tokens]
+        parts = [_TrainedPooling.apply(queries, group) for group in groups]
+        return Pooled(*map(torch.cat, zip(*parts, strict=True)))
 
     def fit_prototype(self, corpus: Iterable[Ragged]) -> None:
         self.prototype = Pooled.of_corpus(map(self.pool, corpus)).value[0]
@@ -76,14 +77,46 @@ class AttentionHeads(Part):
 
     def contributions(self, tokens: Ragged) -> Tensor:
         """A number for each token. Those of a row add up to its distance."""
-        scores, pooled = self._scores(tokens), self.pool(tokens)
+        scores, pooled = _scores(tokens, self._scaled_queries()), self.pool(tokens)
         pulls = (_exp_below(scores, pooled.log_mass, tokens) * (scores - self.prototype)).sum(1)
         return (pulls * (pooled.value - self.prototype)[tokens.row]).mean(1)
 
-    def _scores(self, tokens: Ragged) -> Tensor:
-        """a: [tokens, queries, heads]"""
-        queries = self.beta * self.queries.transpose(0, 1)
-        return torch.unflatten(linear(tokens.values, queries.flatten(0, 1)), 1, queries.shape[:2])
+    def _scaled_queries(self) -> Tensor:
+        """[queries, heads, width]"""
+        return (self.beta * self.queries.transpose(0, 1)).contiguous()
+
+
+class _TrainedPooling(torch.autograd.Function):
+    """With w = softmax(a): ∂ℓ/∂a = w and ∂f/∂a = w·(1 + a − f). Autograd takes far more passes."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, tokens: Ragged) -> tuple[Tensor, Tensor]:
+        scores = _scores(tokens, queries.detach())
+        pooled, weights, mass = _pooled(scores, tokens)
+        ctx.kept = tokens, scores, weights, mass, pooled.value.clone()
+        return pooled.value, pooled.log_mass
+
+    @staticmethod
+    def backward(ctx: Any, of_value: Tensor, of_log_mass: Tensor) -> tuple[Tensor, None]:
+        tokens, scores, weights, mass, value = ctx.kept
+        row, constant = tokens.row, of_log_mass + of_value * (1 - value)
+        slope, gain = ((x / mass).index_select(0, row)[:, None] for x in (constant, of_value))
+        of_scores = slope.addcmul(gain, scores).mul_(weights).flatten(1)
+        return (of_scores.T @ tokens.values).unflatten(0, scores.shape[1:]), None
+
+
+def _scores(tokens: Ragged, queries: Tensor) -> Tensor:
+    """a: [tokens, queries, heads]"""
+    return torch.unflatten(linear(tokens.values, queries.flatten(0, 1)), 1, queries.shape[:2])
+
+
+def _pooled(scores: Tensor, tokens: Ragged) -> tuple[Pooled, Tensor, Tensor]:
+    """Also the softmax, as its numerators and denominators."""
+    largest = row_maxima(_over_queries(torch.amax, scores, tokens))
+    weights = _exp_below(scores, largest, tokens)
+    mass = row_sums(_over_queries(torch.sum, weights, tokens))
+    total = row_sums(_over_queries(torch.sum, weights * scores, tokens))
+    return Pooled(total / mass, largest + mass.log()), weights, mass
 
 
 def _over_queries(reduce: Callable[..., Tensor], values: Tensor, tokens: Ragged) -> Ragged:
@@ -91,7 +124,7 @@ def _over_queries(reduce: Callable[..., Tensor], values: Tensor, tokens: Ragged)
 
 
 def _exp_below(scores: Tensor, ceilings: Tensor, tokens: Ragged) -> Tensor:
-    return (scores - ceilings.index_select(0, tokens.row)[:, None]).clamp_min(_NEGLIGIBLE).exp()
+    return (scores - ceilings.index_select(0, tokens.row)[:, None]).clamp_min_(_NEGLIGIBLE).exp_()
 
 
 def _distance(pooled: Pooled, prototype: Tensor) -> Tensor:

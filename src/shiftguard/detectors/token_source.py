@@ -14,6 +14,7 @@ from shiftguard.models.generation import OutputTokens, generator
 from shiftguard.models.tokens import InputTokens, Layer, token_layer
 from shiftguard.parts import Count
 from shiftguard.signals import Ragged, Signals, widen
+from shiftguard.stats.segments import row_groups
 
 Side = Literal["input", "output"]
 _TOKENS_AT_ONCE = 4096  # their intermediate results stay in a CPU's cache
@@ -45,12 +46,8 @@ class TokenSource:
             yield replace(tokens, values=widen(tokens.values))
             return
         size = _TOKENS_AT_ONCE if tokens.values.is_cpu else _TOKENS_AT_ONCE_ON_GPU
-        _, rows = (tokens.lengths.cumsum(0) // size).unique_consecutive(return_counts=True)
-        start = 0
-        for lengths in tokens.lengths.split(rows.tolist()):
-            end = start + int(lengths.sum())
-            yield Ragged(widen(tokens.values[start:end]), lengths)
-            start = end
+        for group in row_groups(tokens, size):
+            yield replace(group, values=widen(group.values))
 
     def corpus(self, data: Reference) -> Iterator[Ragged]:
         for signals, _ in data.chunks():

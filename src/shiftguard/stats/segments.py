@@ -1,9 +1,21 @@
-"""Reductions over the tokens of each row, without padding. All of them export to ONNX."""
+"""Reductions over the tokens of each row, without padding. They export to ONNX."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from shiftguard.signals import Ragged
+
+
+def row_groups(ragged: Ragged, size: int) -> Iterator[Ragged]:
+    """Whole rows, in order, about `size` values at a time."""
+    _, rows = (ragged.lengths.cumsum(0) // size).unique_consecutive(return_counts=True)
+    start = 0
+    for lengths in ragged.lengths.split(rows.tolist()):
+        end = start + int(lengths.sum())
+        yield Ragged(ragged.values[start:end], lengths)
+        start = end
 
 
 def _reduced(ragged: Ragged, start: float, how: str) -> Tensor:
