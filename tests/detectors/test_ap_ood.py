@@ -194,3 +194,18 @@ def test_bad_options_and_data_are_refused():
         APOOD().fit(as_reference(noise(9, 0).log()))
     with pytest.raises(sg.ShiftguardError, match="features alone"):
         MeanPooled("energy")
+
+
+def test_the_training_gradient_is_autograds_across_groups_of_rows():
+    lengths = torch.randint(1, 200, (50,))
+    tokens = Ragged(torch.randn(int(lengths.sum()), 64), lengths)
+    heads = AttentionHeads(torch.randn(16, 4, 64) / 8, 0.5)
+    queries = heads.queries.requires_grad_()
+    rows = [
+        0.5 * torch.einsum("hqw,tw->hqt", queries, row).flatten(1)
+        for row in tokens.values.split(lengths.tolist())
+    ]
+    literal = sum(((a.softmax(1) * a).sum(1) * a.logsumexp(1)).sum() for a in rows)
+    ours = torch.mul(*heads.pool(tokens)).sum()
+    gradients = (torch.autograd.grad(total, queries)[0] for total in (ours, literal))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)

@@ -75,6 +75,7 @@ def guarded(kind, detector, rows=200, **data):
 def test_input_states_are_the_models_own_without_padding(kind, layer, index):
     model, detector = model_of(kind), APOOD(layer=layer)
     body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+    index = 1 if kind == "causal" else index  # its default is the middle block
     for text, ours in zip(TEXTS, rows_of(gathered(model, detector), detector), strict=True):
         expected = body(ids_of(text), output_hidden_states=True).hidden_states[index][0]
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)

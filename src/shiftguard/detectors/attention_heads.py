@@ -102,7 +102,7 @@ class _TrainedPooling(torch.autograd.Function):
         row, constant = tokens.row, of_log_mass + of_value * (1 - value)
         slope, gain = ((x / mass).index_select(0, row)[:, None] for x in (constant, of_value))
         of_scores = slope.addcmul(gain, scores).mul_(weights).flatten(1)
-        return (of_scores.T @ tokens.values).unflatten(0, scores.shape[1:]), None
+        return linear(of_scores.T, tokens.values.T).view(*scores.shape[1:], -1), None
 
 
 def _scores(tokens: Ragged, queries: Tensor) -> Tensor:
