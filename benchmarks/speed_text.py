@@ -30,7 +30,7 @@ def step_against_products(rows, queries):
         for _ in range(STEPS):
             (tokens.values @ weights).T @ tokens.values
 
-    taken = race({"step": steps, "products": products}, repeats=3)
+    taken = race({"step": steps, "products": products}, repeats=3 if rows > 64 else 15)
     times = [f"{1000 * x / STEPS:.0f} ms" for x in taken.values()]
     return [rows, queries, *times, f"{taken['step'] / taken['products']:.2f}"]
 
