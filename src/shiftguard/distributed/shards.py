@@ -64,7 +64,8 @@ class ShardFolder:
 
     def clear(self) -> None:
         """Removes shards only, and the folder if that leaves it empty."""
-        for path in self.path.glob(_NAME):
-            path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):  # another rank may remove the folder meanwhile
+            for path in self.path.glob(_NAME):
+                path.unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
