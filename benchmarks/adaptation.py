@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.adapters import Nctta, Neo
-from shiftguard.adapters.terms import is_confident
-from shiftguard.evaluation.corruptions import CORRUPTIONS
-from shiftguard.evaluation.outcomes import MEASURES
+from shiftguard.adapters._shared.terms import is_confident
+from shiftguard.evaluation.stress.outcomes import MEASURES
+from shiftguard.modalities.corruptions import CORRUPTIONS
 
 from common import (
     CACHE,

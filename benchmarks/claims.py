@@ -6,8 +6,8 @@ import torch
 from settings import TUNING
 
 import shiftguard as sg
+from shiftguard.core.stats.ranks import auroc
 from shiftguard.detectors import Fold, GradPCA
-from shiftguard.stats.ranks import auroc
 
 from common import CIFAR_TRANSFORM, by_name, cifar_resnet, run_parts, show, table
 

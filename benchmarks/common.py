@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import transforms
 
-from shiftguard.evaluation.shifts import named_shifts
+from shiftguard.evaluation.stress.shifts import named_shifts
 from shiftguard.models import load_model
 
 CACHE = Path(__file__).parent / ".cache"
@@ -167,7 +167,7 @@ def cifar_resnet(data, depth=20):
 
 def corrupted(model, columns, name, severity):
     """The images of a table as a tapped model takes them, each with its row number as the seed."""
-    shift = named_shifts(model, [name], severity)[name]
+    shift = named_shifts(model.modality, [name], severity)[name]
     rows = [shift.apply(image["bytes"], seed) for seed, image in enumerate(columns["image"])]
     return shift.finish(torch.stack(rows))
 
@@ -180,7 +180,7 @@ def cifar_pixels(data, dataset, corruption, rows=2000):
         columns = table(data, dataset, slice(rows))
         if corruption == "clean":
             return torch.tensor(
-                np.stack([model.preprocess.one(x["bytes"]) for x in columns["image"]])
+                np.stack([model.modality.decode(x["bytes"]) for x in columns["image"]])
             )
         return corrupted(model, columns, corruption, 3)
 

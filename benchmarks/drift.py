@@ -7,8 +7,8 @@ from settings import TUNING
 from torch.nn import functional as F
 
 import shiftguard as sg
-from shiftguard.evaluation.corruptions import CORRUPTIONS
-from shiftguard.stats.ranks import auroc
+from shiftguard.core.stats.ranks import auroc
+from shiftguard.modalities.corruptions import CORRUPTIONS
 
 from common import (
     CIFAR_TRANSFORM,

@@ -8,9 +8,10 @@ from adaptation import FAMILIES
 from diagnostics import FREEZE_AFTER, frozen_curve
 
 import shiftguard as sg
+from shiftguard.core.inputs import Inputs
 from shiftguard.evaluation import diagnostics
-from shiftguard.evaluation.corruptions import CORRUPTIONS
-from shiftguard.models import Inputs, load_model
+from shiftguard.modalities.corruptions import CORRUPTIONS
+from shiftguard.models import load_model
 
 from common import VIT_BASE, arguments, cached, corrupted, linear, show, table
 

@@ -6,7 +6,7 @@ from adaptation import HEAD_ONLY, named
 
 import shiftguard as sg
 from shiftguard.adapters import AutoAdapter
-from shiftguard.evaluation.corruptions import CORRUPTIONS, TUNING_CORRUPTIONS
+from shiftguard.modalities.corruptions import CORRUPTIONS, TUNING_CORRUPTIONS
 
 from common import (
     CIFAR_TRANSFORM,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shiftguard.data import open_data
-from shiftguard.extraction import extracted_batches
+from shiftguard.guard.extraction import extracted_batches
 from shiftguard.models import load_model
 
 from common import (

@@ -108,7 +108,7 @@ def held(model, adapter):
     except sg.UnsoundError:
         return "refused"
     with_adapter = tensor_bytes()
-    guard.pipeline.adapter = None
+    guard = guard.without_adapter()  # which frees the adapter
     size = sum(p.nbytes for p in model.parameters())
     remainder = tensor_bytes()
     return f"{(with_adapter - remainder) / size:.2f} + {(remainder - before) / size:.2f}"

@@ -12,7 +12,7 @@ from torch import nn
 
 import shiftguard as sg
 from shiftguard import detectors as ours
-from shiftguard.models import Head
+from shiftguard.core.head import Head
 
 from common import peak_bytes, race, seconds, show
 

@@ -17,7 +17,7 @@ from usual_script import DEVICE, ImageScript, TextScript
 
 import shiftguard as sg
 from shiftguard.data import open_data
-from shiftguard.extraction import prepared_batches
+from shiftguard.guard.extraction import prepared_batches
 
 from common import (
     CIFAR_TRANSFORM,
@@ -131,7 +131,7 @@ def _overhead(data, name):
         runs = [in_batches(model, size, pixels[:rows]), in_batches(guard, size, pixels[:rows])]
         taken = race(dict(enumerate([*runs, in_batches(safe, size, noisy[:rows])])))
         ratios = (f"{taken[run] / taken[0]:.2f}" for run in (1, 2))
-        yield name, size, f"{1000 * taken[0] / rows:.1f}", *ratios, safe.adapter.remedy.route
+        yield name, size, f"{1000 * taken[0] / rows:.1f}", *ratios, safe.adapter.correction.route
 
 
 def overhead(data):

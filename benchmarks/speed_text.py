@@ -6,11 +6,11 @@ import torch
 from text_settings import T5, cut
 
 import shiftguard as sg
+from shiftguard.core.signals import Ragged
 from shiftguard.data import open_data
-from shiftguard.detectors.attention_heads import AttentionHeads
-from shiftguard.detectors.attention_training import Recipe, train
-from shiftguard.extraction import prepared_batches
-from shiftguard.signals import Ragged
+from shiftguard.detectors.ap_ood.heads import AttentionHeads
+from shiftguard.detectors.ap_ood.training import Recipe, train
+from shiftguard.guard.extraction import prepared_batches
 
 from common import race, seconds, show, table
 

@@ -8,6 +8,8 @@ import torch
 import xxhash
 from text_settings import SETTINGS, T5, length, like_in_length
 
+from shiftguard.core.signals import Signals
+from shiftguard.core.stats.ranks import auroc
 from shiftguard.data import open_data
 from shiftguard.detectors import (
     APOOD,
@@ -21,10 +23,8 @@ from shiftguard.detectors import (
     Reference,
     RelativeMahalanobis,
 )
-from shiftguard.extraction import extracted_batches
+from shiftguard.guard.extraction import extracted_batches
 from shiftguard.models import load_model
-from shiftguard.signals import Signals
-from shiftguard.stats.ranks import auroc
 
 from common import MINILM, cached, run_parts, show
 

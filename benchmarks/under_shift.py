@@ -3,8 +3,8 @@
 import torch
 
 import shiftguard as sg
-from shiftguard.evaluation.corruptions import CORRUPTIONS, TUNING_CORRUPTIONS
-from shiftguard.stats.ranks import auroc
+from shiftguard.core.stats.ranks import auroc
+from shiftguard.modalities.corruptions import CORRUPTIONS, TUNING_CORRUPTIONS
 
 from common import (
     CIFAR_TRANSFORM,

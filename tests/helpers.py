@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
+from shiftguard.core.head import Head
+from shiftguard.core.signals import Signals
 from shiftguard.detectors import Reference
-from shiftguard.models import Head
-from shiftguard.signals import Signals
 
 CLASSES = 4
 TOPICS = [

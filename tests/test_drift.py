@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import shiftguard as sg
-from shiftguard.calibration.betting import Bet, Bets
-from shiftguard.calibration.class_mix import mix_distances
+from shiftguard.drift.betting import Bet, Bets
+from shiftguard.drift.class_mix import mix_distances
 
 from helpers import blobs, image_model, images
 

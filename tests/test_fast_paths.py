@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shiftguard as sg
-from shiftguard.models.quick_linear import QuickLinear
+from shiftguard.models.accelerate.quick_linear import QuickLinear
 
 from helpers import as_picture, assert_same_verdicts, image_model, images, picture_transform
 
@@ -18,7 +18,7 @@ from helpers import as_picture, assert_same_verdicts, image_model, images, pictu
 @pytest.mark.parametrize("shape", [(3, 256), (67, 256), (5, 41, 256)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_quick_linear_layer_has_the_same_values_and_gradients(shape, bias, monkeypatch):
-    monkeypatch.setattr("shiftguard.stats.products.IS_QUICKER", True)
+    monkeypatch.setattr("shiftguard.core.stats.products.IS_QUICKER", True)
     layer = QuickLinear(256, 300, bias).requires_grad_(False)
     values, results = torch.randn(shape, requires_grad=True), []
     for output in (layer(values), F.linear(values, layer.weight, layer.bias)):

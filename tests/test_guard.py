@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import shiftguard as sg
-from shiftguard.data import store
+from shiftguard.core import store
 
 from helpers import assert_same_verdicts, blobs, image_model, images
 
@@ -54,7 +54,7 @@ def test_too_few_rows_are_refused_before_the_model_runs():
 
 
 def test_with_train_the_held_out_rows_may_all_calibrate():
-    census = sg.Guard(HEAD).fit(FEATURES[:45], train=FEATURES[45:]).pipeline.census
+    census = sg.Guard(HEAD).fit(FEATURES[:45], train=FEATURES[45:]).fitted.rows
     assert (census.calibration, census.fitting) == (45, 955)
 
 
@@ -106,8 +106,8 @@ def test_calibrating_on_new_normal_data_restores_the_promise():
 
 def test_calibrating_leaves_out_the_rows_that_were_fitted_on():
     guard = sg.Guard(HEAD, detector="knn").fit(FEATURES)
-    before = guard.pipeline.threshold.scores
-    torch.testing.assert_close(guard.calibrate(FEATURES).pipeline.threshold.scores, before)
+    before = guard.fitted.threshold.scores
+    torch.testing.assert_close(guard.calibrate(FEATURES).fitted.threshold.scores, before)
 
 
 def test_a_learning_adapter_voids_the_promise_until_it_is_frozen_and_calibrated():

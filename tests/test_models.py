@@ -10,7 +10,7 @@ from torch import nn
 from torchvision import transforms
 
 import shiftguard as sg
-from shiftguard.models.vision import ImageRecipe, as_recipe
+from shiftguard.modalities.image.preprocessing import ImageRecipe, as_recipe
 
 from helpers import as_picture, blobs, image_model, images, text_model, texts, tokenizer
 
@@ -59,13 +59,13 @@ def test_torchvision_weights_give_preprocessing_and_classes():
 def test_a_recipe_equals_its_transform(size, resize):
     steps = [transforms.CenterCrop(24), transforms.ToTensor(), transforms.Normalize(0.4, 0.2)]
     transform, picture = transforms.Compose(resize + steps), PICTURES[0].resize(size)
-    assert torch.equal(torch.from_numpy(as_recipe(transform).one(picture)), transform(picture))
+    assert torch.equal(torch.from_numpy(as_recipe(transform).decode(picture)), transform(picture))
 
 
 def test_drafting_changes_a_large_jpeg_only_slightly(tmp_path):
     PICTURES[0].resize((900, 700), Image.Resampling.BICUBIC).save(tmp_path / "large.jpg")
     exact, draft = (
-        ImageRecipe([64], [64, 64], "bicubic", [0], [1], draft).one(tmp_path / "large.jpg")
+        ImageRecipe([64], [64, 64], "bicubic", [0], [1], draft).decode(tmp_path / "large.jpg")
         for draft in (False, True)
     )
     assert 0 < abs(exact - draft).mean() < 0.01
@@ -107,7 +107,7 @@ def test_an_encoder_uses_its_declared_pooling(mode, tmp_path):
     (tmp_path / "Pooling").mkdir()
     (tmp_path / "Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
     tapped = sg.Guard(tmp_path).model
-    features = tapped(tapped.preprocess.collate(list(map(tapped.preprocess.one, TEXTS)))).features
+    features = tapped(tapped.modality.collate(list(map(tapped.modality.decode, TEXTS)))).features
     states = model(**words(TEXTS[3], return_tensors="pt")).last_hidden_state[0]
     pooled = {"me": states.mean(0), "cl": states[0], "ma": states.amax(0), "la": states[-1]}[
         mode[:2]

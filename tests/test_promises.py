@@ -209,8 +209,8 @@ def live_tensor_bytes():
 
 @over([("detector", "auto"), *ADAPTERS])
 def test_memory_does_not_grow_with_the_stream(method, monkeypatch):
-    monkeypatch.setattr("shiftguard.calibration.drift.HISTORY", 8)
-    monkeypatch.setattr("shiftguard.adapters.auto_episode.WINDOW", 32)
+    monkeypatch.setattr("shiftguard.drift.monitor.HISTORY", 8)
+    monkeypatch.setattr("shiftguard.adapters.auto.episode.WINDOW", 32)
     setting, guard = guard_for(method)
     data = shifted(setting, 64, seed=1)
     for _ in range(6 if method[1] == "auto" else 2):  # until the windows of recent rows are full

@@ -78,9 +78,12 @@ def flip_a_byte(folder):
         (lambda folder: (folder / "guard.json").write_text("{"), "damaged"),
         (lambda folder: (folder / "guard.json").write_text("[]"), "damaged"),
         (lambda folder: (folder / "guard.json").unlink(), "not a saved guard"),
-        (lambda folder: edit_manifest(folder, '"format": 1', '"format": 2'), "Upgrade"),
+        (lambda folder: edit_manifest(folder, '"format": 2', '"format": 3'), "Upgrade"),
         (lambda folder: edit_manifest(folder, '"rank"', '"rang"'), "damaged"),
-        (lambda folder: edit_manifest(folder, '"Threshold"', '"os.system"'), "not defined"),
+        (
+            lambda folder: edit_manifest(folder, '"part": "threshold"', '"part": "os.system"'),
+            "not defined",
+        ),
     ],
 )
 def test_damage_is_named(saved, damage, message):

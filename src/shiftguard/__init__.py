@@ -7,13 +7,13 @@ from shiftguard.errors import ShiftguardError, UnsoundError
 
 if TYPE_CHECKING:
     from shiftguard import adapters, detectors
-    from shiftguard.adapted import adapt
+    from shiftguard.core import Signals
     from shiftguard.data import Data
-    from shiftguard.evaluation.comparison import compare
-    from shiftguard.evaluation.stressing import stress
-    from shiftguard.guard import Guard, load
-    from shiftguard.signals import Signals
-    from shiftguard.verdict import Verdict
+    from shiftguard.evaluation.compare.comparison import compare
+    from shiftguard.evaluation.stress.stressing import stress
+    from shiftguard.guard.adapted import adapt
+    from shiftguard.guard.guard import Guard, load
+    from shiftguard.guard.verdict import Verdict
 
 __all__ = [
     "Data",
@@ -33,13 +33,13 @@ __all__ = [
 # Names resolve on first use, so that `shiftguard --help` does not wait for torch.
 _HOMES = {
     "Data": "data",
-    "Guard": "guard",
-    "Signals": "signals",
-    "Verdict": "verdict",
-    "adapt": "adapted",
-    "compare": "evaluation.comparison",
-    "load": "guard",
-    "stress": "evaluation.stressing",
+    "Guard": "guard.guard",
+    "Signals": "core.signals",
+    "Verdict": "guard.verdict",
+    "adapt": "guard.adapted",
+    "compare": "evaluation.compare.comparison",
+    "load": "guard.guard",
+    "stress": "evaluation.stress.stressing",
 }
 
 

@@ -3,15 +3,17 @@
 import copy
 import dataclasses
 import difflib
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, dataclass_transform
 
+import numpy as np
 import pydantic
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shiftguard.errors import ShiftguardError
+from shiftguard.errors import ShiftguardError, first_line, require
 
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -19,6 +21,7 @@ Percentile = Annotated[float, pydantic.Field(ge=0, lt=100)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Count = Annotated[int, pydantic.Field(ge=1)]
+_MODULE_ATTRIBUTES = (*vars(nn.Module()), "_rebuilt")
 
 
 def fitted(initial: Any = None, *, init: Literal[False] = False) -> Any:
@@ -38,20 +41,26 @@ class Part(nn.Module):
     """Subclasses are dataclasses. Tensor fields become buffers, which keep their precision.
 
     A field holds a tensor, bytes, a part, a JSON value, or a list, tuple or dict of these.
+    `class Mine(Part, tag="mine")` names it in saved guards, so that it can be renamed or moved.
     """
 
-    saved_as: ClassVar[str]
+    tag: ClassVar[str]
     kinds: ClassVar[dict[str, type["Part"]]] = {}
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, tag: str | None = None) -> None:
         dataclasses.dataclass(cls, eq=False)
         for name in cls.fields():
             # A default left on the class would hide the buffer or submodule of that name.
             if name in vars(cls):
                 delattr(cls, name)
-        ours = cls.__module__.startswith("shiftguard.")
-        cls.saved_as = cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
-        Part.kinds[cls.saved_as] = cls
+        cls.tag = tag or f"{cls.__module__}.{cls.__qualname__}"
+        other = Part.kinds.get(cls.tag, cls)
+        require(
+            other.__module__ == cls.__module__,  # a notebook defines its classes again and again
+            f"{cls.__name__} cannot be {cls.tag!r}: that is {other.__module__}.{other.__name__}. "
+            "Give it a name of its own.",
+        )
+        Part.kinds[cls.tag] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         part = super().__new__(cls)
@@ -86,11 +95,51 @@ class Part(nn.Module):
             if "initial" in field.metadata:
                 setattr(self, name, copy.copy(field.metadata["initial"]))
 
+    def undeclared(self) -> dict[str, Any]:
+        """A summary of each attribute that is no field, by which a change to it shows."""
+        if type(self).__module__.startswith("shiftguard."):
+            return {}
+        values = {**vars(self), **self._buffers, **self._parameters, **self._modules}
+        return {
+            name: _summary(value)
+            for name, value in values.items()
+            if name not in (*self.fields(), *_MODULE_ATTRIBUTES)
+            and not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
+    def restarted(self) -> Self:
+        """A copy that has seen no stream, and shares the fitted tensors."""
+        other = copy.deepcopy(self, {id(tensor): tensor for tensor in self.buffers()})
+        other.reset()
+        return other
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        return _summary(value.state_dict())
+    if isinstance(value, Tensor | np.ndarray):
+        return tuple(value.shape), repr(value.flatten()[:4096].tolist())
+    if isinstance(value, Mapping | list | tuple | set):
+        return list(map(_summary, value.items() if isinstance(value, Mapping) else value))
+    # Of any other object, its attributes: an estimator gains some when it is fitted.
+    return sorted(vars(value)) if hasattr(value, "__dict__") else repr(value)
+
+
+class HostPart(Part):
+    """A part that works in NumPy, and so stays on the CPU."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self
+
 
 class Method(Part):
     """A detector or an adapter. Its options are checked against their annotations."""
 
+    role: ClassVar[str]
     name: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        super().__init_subclass__(f"{cls.role}:{cls.name}" if "name" in vars(cls) else tag)
 
     def __post_init__(self) -> None:
         for option, value in self.options().items():
@@ -130,31 +179,47 @@ M = TypeVar("M", bound=Method)
 
 
 class Registry(Generic[M]):
-    """The subclasses of `base` that have a `name` of their own."""
+    """The subclasses of `base` that have a `name` of their own, installed plug-ins included."""
 
     def __init__(self, base: type[M]) -> None:
         self.base = base
 
-    def classes(self) -> dict[str, type[M]]:
-        return {
-            kind.name: kind
-            for kind in Part.kinds.values()
-            if issubclass(kind, self.base) and "name" in vars(kind)
-        }
-
     def names(self) -> list[str]:
-        return sorted(self.classes())
+        """Every name that can be asked for, in alphabetical order."""
+        load_plugins(self.base.role)
+        kinds = (kind for kind in Part.kinds.values() if issubclass(kind, self.base))
+        return sorted(kind.name for kind in kinds if "name" in vars(kind))
 
     def create(self, method: str | M) -> M:
         """A new object from a name, or an unfitted copy of a configured one."""
         if isinstance(method, self.base):
             return method.fresh()
         name = str(method).strip().lower().replace("_", "-")
-        if name in self.classes():
-            return self.classes()[name]()
+        kind = find_kind(f"{self.base.role}:{name}")
+        if kind and issubclass(kind, self.base) and "name" in vars(kind):
+            return kind()
         close = difflib.get_close_matches(name, self.names(), n=1)
         raise ShiftguardError(
-            f"There is no {self.base.__name__.lower()} named {method!r}. "
+            f"There is no {self.base.role} named {method!r}. "
             + (f"Did you mean {close[0]!r}? " if close else "")
             + f"Choose from: {', '.join(self.names())}."
         )
+
+
+def find_kind(tag: str) -> type[Part] | None:
+    """Plug-ins are imported only for a tag that is not known without them."""
+    for role in ("detector", "adapter"):
+        if tag not in Part.kinds:
+            load_plugins(role)
+    return Part.kinds.get(tag)
+
+
+def load_plugins(role: str) -> None:
+    for plugin in entry_points(group=f"shiftguard.{role}s"):
+        try:
+            plugin.load()
+        except Exception as error:
+            raise ShiftguardError(
+                f"The plug-in {plugin.name} ({plugin.value}) fails to load: {first_line(error)}. "
+                "Repair or uninstall its package."
+            ) from error

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import shiftguard as sg
 from shiftguard.adapters import Cotta, Feed, Foa, Memo, Nctta, NormStats, Note, Sar, Tent
-from shiftguard.adapters.terms import entropy
-from shiftguard.models import Inputs
+from shiftguard.adapters._shared.terms import entropy
+from shiftguard.core.inputs import Inputs
 
 from helpers import image_model, images, text_model, texts, tokenizer
 

@@ -14,9 +14,9 @@ from torchvision.models import VisionTransformer
 
 import shiftguard as sg
 from shiftguard import adapters
-from shiftguard.adapters import evolution
+from shiftguard.adapters._shared.views import Views, shuffle_tiles
+from shiftguard.adapters.foa import evolution
 from shiftguard.adapters.surgeon import Pruning
-from shiftguard.adapters.views import Views, shuffle_tiles
 
 from helpers import blobs, image_model, images
 

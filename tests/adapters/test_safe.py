@@ -69,7 +69,7 @@ def test_unknown_rows_stay_out_of_its_state(guard):
     rows[~is_known] = 30 * torch.eye(48)[5] + torch.randn(150, 48)
     assert guard(rows).unknown[~is_known].all()
     shift = (towards(0) - STREAM)[0]
-    assert (guard.adapter.remedy.centring.shift - shift).norm() < 0.4 * shift.norm()
+    assert (guard.adapter.correction.centring.shift - shift).norm() < 0.4 * shift.norm()
 
 
 def test_calibrating_keeps_the_remedy_and_restores_the_promise(guard):
@@ -85,7 +85,7 @@ def test_a_batch_norm_network_gets_the_streams_statistics(escalate, route, tmp_p
     pixels = 0.3 * pixels + 1.5
     guard = sg.Guard(model, adapter=AutoAdapter(escalate=escalate)).fit(images(400))
     assert accuracy(sg.Guard(model, detector=None), pixels, truth) < 0.6
-    assert accuracy(guard, pixels, truth) > 0.9 and guard.adapter.remedy.route == route
+    assert accuracy(guard, pixels, truth) > 0.9 and guard.adapter.correction.route == route
     guard.save(tmp_path)
     assert_same_verdicts(sg.load(tmp_path, model)(pixels[:64]), guard(pixels[:64]))
 

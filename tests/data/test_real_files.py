@@ -6,7 +6,7 @@ from PIL import Image
 
 import shiftguard as sg
 from shiftguard.data import open_data
-from shiftguard.data.images import decode
+from shiftguard.modalities.image.decoding import decode
 
 ROWS = [("NA", "1"), ("café, “naïve”; it’s £5", "0"), ('two\nlines "quoted"', "1")]
 

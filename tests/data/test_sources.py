@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shiftguard as sg
 from shiftguard.data import open_data
-from shiftguard.data.labels import Labels, imagenet_classes
+from shiftguard.data.labels import Labels
 from shiftguard.data.prefetch import prefetch
+from shiftguard.modalities.image.imagenet import imagenet_classes
 
 from helpers import (
     image_folder,

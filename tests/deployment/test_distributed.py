@@ -17,7 +17,7 @@ import shiftguard as sg
 from shiftguard.cli import app
 from shiftguard.data import open_data
 from shiftguard.detectors import GradPCA
-from shiftguard.distributed import crew
+from shiftguard.distributed import coordinated
 
 from helpers import Setting, as_picture, image_folder, image_model, images, picture_transform
 
@@ -84,7 +84,7 @@ def test_two_ranks_equal_one_process(project, monkeypatch):
     fit = ["fit", "own_model:build", "normal", "-o", "guard", "--batch-size=8", "--device=cpu"]
     assert two_ranks(project, "-m", "shiftguard", *fit).count("Saved the guard") == 1
     shared = sg.load("guard", model)
-    torch.testing.assert_close(shared.pipeline.state_dict(), guard.pipeline.state_dict())
+    torch.testing.assert_close(shared.fitted.state_dict(), guard.fitted.state_dict())
 
     own = "--model own_model:build --device cpu"
     printed = two_ranks(
@@ -130,8 +130,8 @@ def fit(shards, data, model=None, killed=False, **options):
     guard = sg.Guard(model or image_model(), **options)
     source = open_data(data, guard.model.modality)
     try:
-        with crew(guard.model, guard.pipeline, [source], shards) as team:
-            guard.fit(*team.delegated())
+        with coordinated(guard, [source], shards) as team:
+            guard.fit(*team.shared_sources())
             if killed:
                 raise Killed
     except Killed:
@@ -153,7 +153,7 @@ def test_a_killed_fit_resumes(normal, tmp_path):
     (shards / "notes.txt").write_text("mine")
     second, resumed = fit(shards, normal)
     assert resumed == 330 - 2 * 64
-    assert torch.equal(first.pipeline.threshold.scores, second.pipeline.threshold.scores)
+    assert torch.equal(first.fitted.threshold.scores, second.fitted.threshold.scores)
     assert [path.name for path in shards.iterdir()] == ["notes.txt"]
 
 
@@ -214,7 +214,7 @@ def test_resumed_verdicts_equal_the_guards_own(tmp_path):
     guard.reset()
 
     def running():
-        return crew(guard.model, guard.pipeline, [open_data(texts, "text")], tmp_path)
+        return coordinated(guard, [open_data(texts, "text")], tmp_path)
 
     with pytest.raises(Killed), running() as team:
         verdicts = team.verdicts(logits=True)

@@ -21,8 +21,8 @@ from shiftguard.cli import app, options
 from shiftguard.data import open_data
 from shiftguard.evaluation.tally import Outlier
 from shiftguard.report import CheckReport, comparison_page, stress_page
-from shiftguard.report.chronicle import ScoreSample, Timeline
-from shiftguard.report.gallery import exhibits
+from shiftguard.report.gallery import examples
+from shiftguard.report.timeline import ScoreSample, Timeline
 
 from helpers import Setting, as_picture, blobs, image_folder, image_model, images, picture_transform
 
@@ -140,11 +140,11 @@ def test_a_heavy_token_of_a_long_text_is_shown_and_marked():
         {"text": "plain", "start": 0, "end": 5, "weight": 0.25},
         {"text": "strange", "start": 6000, "end": 6007, "weight": 0.15},
     ]
-    (exhibit,) = exhibits(
+    (example,) = examples(
         [Outlier(1, 0, "0", text, None, 0, True, tokens)], open_data([text], "text")
     )
-    assert [x for x in exhibit.pieces if x.weight] == [("strange", 0.25), ("<word>", 1)]
-    shown = "".join(piece.text for piece in exhibit.pieces)
+    assert [x for x in example.spans if x.weight] == [("strange", 0.25), ("<word>", 1)]
+    shown = "".join(piece.text for piece in example.spans)
     assert shown[0] == shown[-1] == "…" and shown[1:-1] in text
 
 

@@ -82,10 +82,9 @@ def wait_for_queue(client, length):
 
 @contextmanager
 def stalled(guard):
-    """The model waits, so that requests pile up."""
+    """The guard waits, so that requests pile up."""
     go_on = threading.Event()
-    layer = guard.model.twin or guard.model.module
-    hook = layer.register_forward_pre_hook(lambda *_: go_on.wait(30) and None)
+    hook = guard.detector.register_forward_pre_hook(lambda *_: go_on.wait(30) and None)
     try:
         yield
     finally:
@@ -284,5 +283,5 @@ def test_the_command_saves_its_stream_when_it_is_stopped(tmp_path):
             server.send_signal(signal.SIGTERM)
             server.communicate()
     guard = sg.load(tmp_path, head())
-    assert serving.StateFolder(tmp_path / "streams", guard).resumed
-    assert guard.drift.rows == 6
+    state = serving.StateFolder(tmp_path / "streams", guard)
+    assert state.resumed and state.guard.drift.rows == 6

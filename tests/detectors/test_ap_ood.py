@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import shiftguard as sg
+from shiftguard.core.signals import Ragged, Signals
+from shiftguard.core.stats.ranks import auroc
+from shiftguard.core.stats.segments import row_means, row_sums
+from shiftguard.core.stats.whitening import whitener
 from shiftguard.detectors import APOOD, Mahalanobis, MeanPooled, Reference, RelativeMahalanobis
-from shiftguard.detectors import attention_training as training
-from shiftguard.detectors.attention_heads import AttentionHeads, Pooled
-from shiftguard.detectors.token_whitening import OddestSpan
-from shiftguard.signals import Ragged, Signals
-from shiftguard.stats.ranks import auroc
-from shiftguard.stats.segments import row_means, row_sums
-from shiftguard.stats.whitening import whitener
+from shiftguard.detectors.ap_ood import training
+from shiftguard.detectors.ap_ood.heads import AttentionHeads, Pooled
+from shiftguard.detectors.ap_ood.whitening import OddestSpan
 
 from helpers import generator, oracle
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import shiftguard as sg
-from shiftguard.stats.ranks import auroc
+from shiftguard.core.stats.ranks import auroc
 
 from helpers import FOREIGN, blobs, text_model, texts, tokenizer
 

@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard import detectors as ours
+from shiftguard.core.head import Head, Separation
+from shiftguard.core.inputs import Inputs
 from shiftguard.detectors import Reference
-from shiftguard.models import Inputs, load_model
-from shiftguard.models.head import Head, Separation
+from shiftguard.models import load_model
 
 from helpers import blobs, image_model, images, reference, signals
 

@@ -3,8 +3,10 @@ import torch
 from torch import nn
 
 import shiftguard as sg
-from shiftguard.detectors import GradPCA, Reference, subspaces
-from shiftguard.models import Inputs, load_model
+from shiftguard.core.inputs import Inputs
+from shiftguard.detectors import GradPCA, Reference
+from shiftguard.detectors.gradpca import subspaces
+from shiftguard.models import load_model
 
 from helpers import blobs, image_model, images, reference, signals, text_model, texts, tokenizer
 

@@ -9,13 +9,15 @@ from typer.testing import CliRunner
 
 import shiftguard as sg
 from shiftguard.cli import app
-from shiftguard.data import open_data, store
+from shiftguard.core import store
+from shiftguard.core.inputs import Inputs
+from shiftguard.core.signals import Ragged
+from shiftguard.core.stats.ranks import auroc
+from shiftguard.data import open_data
 from shiftguard.detectors import APOOD, Entropy, MeanPooled, Perplexity
-from shiftguard.explanation import as_text, top_tokens
-from shiftguard.extraction import extracted_batches
-from shiftguard.models import Inputs, load_model
-from shiftguard.signals import Ragged
-from shiftguard.stats.ranks import auroc
+from shiftguard.guard.extraction import extracted_batches
+from shiftguard.modalities.text.explanation import as_text, top_tokens
+from shiftguard.models import load_model
 
 from helpers import assert_same_verdicts, image_model, images, text_model, texts, tokenizer
 

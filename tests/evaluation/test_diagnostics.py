@@ -6,7 +6,7 @@ import torch
 
 import shiftguard as sg
 from shiftguard.evaluation import accuracy, diagnostics
-from shiftguard.evaluation.memory import MemoryMeter
+from shiftguard.evaluation.stress.memory import MemoryMeter
 
 from helpers import blobs, generator, image_model, images
 

@@ -6,8 +6,8 @@ import torch
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import shiftguard as sg
+from shiftguard.core.stats.ranks import auroc
 from shiftguard.evaluation.metrics import evaluate, roc
-from shiftguard.stats.ranks import auroc
 
 
 @pytest.mark.parametrize("seed", range(8))

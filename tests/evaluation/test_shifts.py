@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,9 @@ from torch import nn
 from torchvision import transforms
 
 import shiftguard as sg
-from shiftguard.evaluation.corruptions import CORRUPTIONS, corrupt
-from shiftguard.evaluation.shifts import named_shifts
-from shiftguard.evaluation.text_shifts import TEXT_SHIFTS, shift_text
+from shiftguard.evaluation.stress.shifts import named_shifts
+from shiftguard.modalities.corruptions import CORRUPTIONS, corrupt
+from shiftguard.modalities.text.shifts import TEXT_SHIFTS, shift_text
 from shiftguard.models import load_model
 
 SENTENCE = "The quick, brown fox\tjumps over 2 lazy Ünïcode dogs! " * 20
@@ -31,29 +33,29 @@ def test_a_corruption_is_repeatable_and_spares_the_global_generator(name):
     assert np.array_equal(first, corrupt(image, name, 4, seed=1))
 
 
-def test_corruptions_are_the_same_where_opencv_does_not_load(tmp_path):
+def test_the_installed_opencv_needs_no_display():
+    assert re.search(r"GUI: +NONE", cv2.getBuildInformation())
+
+
+def test_an_opencv_that_does_not_load_is_named(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
-    np.save(tmp_path / "image.npy", picture())
-    cases = [(x, level, level) for x in ("defocus_blur", "frost", "snow") for level in range(1, 6)]
-    script = f"""
-import sys, numpy as np, pytest, shiftguard as sg
-from shiftguard.evaluation.corruptions import corrupt
-image = np.load("image.npy")
-np.save("out.npy", [corrupt(image, *case) for case in {cases}])
-assert "cv2" not in sys.modules
-with pytest.raises(sg.ShiftguardError, match="headless"):
-    corrupt(image, "spatter", 1, 0)
+    script = """
+import numpy as np, pytest, shiftguard as sg
+from shiftguard.modalities.corruptions import corrupt
+with pytest.raises(sg.ShiftguardError, match="libGL.*headless"):
+    corrupt(np.zeros((32, 32, 3), np.uint8), "fog", 1, 0)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    expected = np.array([corrupt(picture(), *case) for case in cases], int)
-    assert np.abs(np.load(tmp_path / "out.npy") - expected).max() <= 1
 
 
 def test_pixels_are_corrupted_after_the_crop_and_before_the_normalisation():
     crop = [transforms.Resize(40), transforms.CenterCrop(32)]
     rest = [transforms.ToTensor(), transforms.Normalize([0.4, 0.5, 0.6], [0.3, 0.2, 0.1])]
     model = load_model(nn.Identity(), preprocess=transforms.Compose(crop + rest))
-    image, shift = Image.fromarray(picture(60, 70)), named_shifts(model, ["Fog:2"], 5)["fog:2"]
+    image, shift = (
+        Image.fromarray(picture(60, 70)),
+        named_shifts(model.modality, ["Fog:2"], 5)["fog:2"],
+    )
     pixels = corrupt(np.array(transforms.Compose(crop)(image)), "fog", 2, seed=7)
     for row in (image, transforms.Compose(crop + rest)(image)):
         torch.testing.assert_close(
@@ -62,7 +64,7 @@ def test_pixels_are_corrupted_after_the_crop_and_before_the_normalisation():
 
 
 def test_bare_tensors_must_be_pixels():
-    shift = named_shifts(load_model(nn.Identity()), ["contrast"], 5)["contrast"]
+    shift = named_shifts(load_model(nn.Identity()).modality, ["contrast"], 5)["contrast"]
     grey = torch.rand(1, 32, 32)
     faint = shift.finish(shift.apply(grey, 0))
     torch.testing.assert_close(faint, (grey - grey.mean()) * 0.05 + grey.mean(), atol=0.005, rtol=0)

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import shiftguard as sg
 from shiftguard.adapters import Adapter, Neo
 from shiftguard.cli import app
-from shiftguard.evaluation import replay
-from shiftguard.evaluation.streams import STREAMS
+from shiftguard.evaluation.stress import replay
+from shiftguard.evaluation.stress.streams import STREAMS
 
 from helpers import (
     CLASSES,
@@ -47,10 +47,10 @@ def spy(needs=False):
     episodes, fitted = [], []
 
     class Spy(Adapter):
-        needs_held_out = needs
+        needs_held_out, input_rows = needs, 1000
 
         def fit(self, normal):
-            fitted.extend(torch.cat([inputs.main for inputs in normal.inputs()])[:, -2].tolist())
+            fitted.extend(torch.cat([inputs.main for inputs in normal.inputs])[:, -2].tolist())
 
         def forward(self, feed):
             episodes.extend([[]] * (self.steps == 0))

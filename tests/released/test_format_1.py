@@ -86,6 +86,8 @@ def test_a_released_guard_gives_its_verdicts_and_can_be_saved_again(name, root, 
             state = StateFolder(shutil.copytree(root / "states" / name, tmp_path / "state"), guard)
             state.close()
             assert state.resumed
+            guard = state.guard
         save(guard, tmp_path / "again")  # before the rows move its stream on
+        assert '"part": "shiftguard.' not in (tmp_path / "again/guard.json").read_text()
         assert_as_released(guard, root, case)
         assert_as_released(load(tmp_path / "again", root, case), root, case)

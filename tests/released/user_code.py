@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from shiftguard.parts import Part
+
 
 class Tempered(nn.Sequential):
     def forward(self, rows):
@@ -92,4 +94,4 @@ def own_detector():
     try:
         yield kind
     finally:
-        del kind.name  # or other tests would find it among the registered detectors
+        del Part.kinds[kind.tag]  # or other tests would find it among the registered detectors

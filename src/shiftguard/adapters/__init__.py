@@ -1,12 +1,12 @@
 """Test-time adapters. `names()` lists what `Guard(adapter=...)` and `adapt` take."""
 
-from shiftguard.adapters.auto import AutoAdapter
+from shiftguard.adapters.auto.adapter import AutoAdapter
 from shiftguard.adapters.base import Adapter, Feed, HeadAdapter, Normal, registry
 from shiftguard.adapters.cotta import Cotta
 from shiftguard.adapters.deyo import Deyo
 from shiftguard.adapters.eata import Eata
-from shiftguard.adapters.foa import Foa
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
+from shiftguard.adapters.foa.adapter import Foa
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.adapters.lame import Lame
 from shiftguard.adapters.memo import Memo
 from shiftguard.adapters.nctta import Nctta
@@ -33,7 +33,6 @@ __all__ = [
     "GradientAdapter",
     "HeadAdapter",
     "Lame",
-    "Lesson",
     "Memo",
     "Nctta",
     "Neo",
@@ -43,6 +42,7 @@ __all__ = [
     "Note",
     "Roid",
     "Sar",
+    "Selection",
     "Shot",
     "Surgeon",
     "T3a",

@@ -1,6 +1,6 @@
 """What every adapter is."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -8,13 +8,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shiftguard.detectors import Reference
+from shiftguard.core import Head, Inputs, Reference, Signals
 from shiftguard.errors import UnsoundError
-from shiftguard.models import Head, Inputs, Need, TappedModel
+from shiftguard.models import Need, TappedModel
 from shiftguard.parts import Method, Registry, fitted, streaming
-from shiftguard.signals import Signals
 
 State = dict[str, Tensor]
+Score = Callable[[Signals], Tensor]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the stream's drift monitor has made of a batch."""
+
+    ongoing: bool
+    position: int  # of the batch's first row in the stream
+    seen: Signals | None  # the unadapted rows that it looked at
+    score: Score  # by its detector
 
 
 @dataclass(eq=False)
@@ -25,6 +35,7 @@ class Feed:
     inputs: Inputs
     needs: Collection[Need] = ()
     learnable: Tensor | None = None  # [rows]: those that may enter the state; None allows all
+    finding: Finding | None = None
 
     @cached_property
     def source(self) -> Signals:
@@ -32,28 +43,27 @@ class Feed:
         with torch.no_grad():
             return self.model(self.inputs, self.needs)
 
-    @property
-    def has_source(self) -> bool:
-        return "source" in vars(self)
-
     def may_learn(self, signals: Signals) -> Tensor:
+        """A mask of the rows that may enter the state."""
         finite = signals.finite()
         return finite if self.learnable is None else finite & self.learnable.to(finite.device)
 
 
 @dataclass(frozen=True)
 class Normal:
-    """The data that the guard is fitted on."""
+    """The in-distribution data that an adapter is fitted on."""
 
     signals: Reference
-    inputs: Callable[[], Iterator[Inputs]]  # reads it again, in batches
-    calibration: Reference | None = None  # normal rows that no method is fitted on
+    inputs: Iterable[Inputs]  # the adapter's `input_rows`, in batches
+    scores: Tensor | None = None  # of the calibration rows, by the drift monitor's detector
 
 
 class Adapter(Method):
     """Wraps the tapped model: a batch in, `Signals` out. The guard calls it under a lock."""
 
+    role = "adapter"
     needs_held_out: ClassVar[bool] = False
+    follows_drift: ClassVar[bool] = False  # it acts on `Feed.finding`, and needs auto's scores
 
     frozen: bool = streaming(False)  # answers without changing its state
     steps: int = streaming(0)  # batches that it has learnt from
@@ -66,8 +76,33 @@ class Adapter(Method):
         must pick up whatever state the fields hold.
         """
 
+    def attach(self, model: TappedModel) -> None:
+        """Calls `bind`, and notes what that sets: it is built again, and need not be saved."""
+        before = self.undeclared()
+        self.bind(model)
+        new = {name: x for name, x in self.undeclared().items() if before.get(name) != x}
+        self._rebuilt = vars(self).get("_rebuilt", {}) | new
+
+    @property
+    def input_rows(self) -> int:
+        """How many rows `fit` wants as the model's inputs, beside their signals."""
+        return 0
+
     def fit(self, normal: Normal) -> None:
-        pass
+        """Learns what it needs of the in-distribution data."""
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether the next call runs the unadapted model anyway, for the drift monitor to share."""
+        return False
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether `calibrate` has made a correction a part of what revision 0 means."""
+        return False
+
+    def settle(self) -> None:
+        """Called by `calibrate`, once the threshold has been set through the present state."""
 
     def forward(self, feed: Feed) -> Signals:
         raise NotImplementedError
@@ -98,6 +133,10 @@ class HeadAdapter(Adapter):
 
     def bind(self, model: TappedModel) -> None:
         self.head = model.softmax_head(self.name)
+
+    @property
+    def reads_source(self) -> bool:
+        return True
 
     def initial_state(self) -> State:
         return {}

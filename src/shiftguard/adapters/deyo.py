@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from shiftguard.adapters.forked import Seed
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.network import Scope
-from shiftguard.adapters.terms import confidence_weight, entropy, is_confident
-from shiftguard.adapters.views import require_images, shuffle_tiles
+from shiftguard.adapters._shared.forked import Seed
+from shiftguard.adapters._shared.network import Scope
+from shiftguard.adapters._shared.terms import confidence_weight, entropy, is_confident
+from shiftguard.adapters._shared.views import require_images, shuffle_tiles
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.models import TappedModel
 from shiftguard.parts import Count, Fraction, NonNegative
 
@@ -30,15 +30,15 @@ class Deyo(GradientAdapter):
         require_images(model, self.name)
         super().bind(model)
 
-    def select(self, lesson: Lesson) -> Lesson:
-        lesson = lesson[is_confident(lesson.logits, self.entropy_limit)]
-        if not len(lesson):
-            return lesson
-        shapeless = lesson.viewed(lambda x: shuffle_tiles(x, self.grid, self.random(self.seed)))
-        confidence, label = lesson.logits.softmax(1).max(1, keepdim=True)
+    def select(self, selection: Selection) -> Selection:
+        selection = selection[is_confident(selection.logits, self.entropy_limit)]
+        if not len(selection):
+            return selection
+        shapeless = selection.viewed(lambda x: shuffle_tiles(x, self.grid, self.random(self.seed)))
+        confidence, label = selection.logits.softmax(1).max(1, keepdim=True)
         plpd = (confidence - shapeless.softmax(1).gather(1, label))[:, 0]
-        emphasis = confidence_weight(lesson.logits, self.entropy_margin) + plpd.exp()
-        return replace(lesson, emphasis=emphasis)[plpd > self.min_plpd]
+        emphasis = confidence_weight(selection.logits, self.entropy_margin) + plpd.exp()
+        return replace(selection, emphasis=emphasis)[plpd > self.min_plpd]
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return (lesson.emphasis * entropy(lesson.traced().z)).mean()
+    def loss(self, selection: Selection) -> Tensor:
+        return (selection.emphasis * entropy(selection.traced().z)).mean()

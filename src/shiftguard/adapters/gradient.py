@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from shiftguard.adapters._shared.forked import BatchNormAdapter
+from shiftguard.adapters._shared.network import Scope, trained_layers
+from shiftguard.adapters._shared.optimisers import Optimiser, direction
 from shiftguard.adapters.base import Feed, State
-from shiftguard.adapters.forked import BatchNormAdapter
-from shiftguard.adapters.network import Scope, trained_layers
-from shiftguard.adapters.optimisers import Optimiser, direction
+from shiftguard.core import Inputs, Signals
 from shiftguard.errors import UnsoundError
-from shiftguard.models import Inputs, TappedModel
+from shiftguard.models import TappedModel
 from shiftguard.parts import Count, Positive, streaming
-from shiftguard.signals import Signals
 
 # A backward pass costs a little more than a forward pass. So while fewer rows than this are kept,
 # it is cheaper to answer without a graph and to run the kept rows again.
@@ -28,7 +28,7 @@ _HALF_PRECISION_SCALE = 128.0  # keeps float16 gradients from vanishing
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Selection:
     """The rows of a batch that a step may learn from."""
 
     adapter: "GradientAdapter"
@@ -41,7 +41,7 @@ class Lesson:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, mask: Tensor) -> "Lesson":
+    def __getitem__(self, mask: Tensor) -> "Selection":
         return replace(self, rows=self.rows[mask], emphasis=self.emphasis[mask])
 
     @property
@@ -91,11 +91,11 @@ class GradientAdapter(BatchNormAdapter):
         """Whether a paper's settings for CIFAR-10 apply, rather than those for ImageNet."""
         return self.classes < 100
 
-    def select(self, lesson: Lesson) -> Lesson:
+    def select(self, selection: Selection) -> Selection:
         """The filter. It runs without gradients."""
-        return lesson
+        return selection
 
-    def loss(self, lesson: Lesson) -> Tensor:
+    def loss(self, selection: Selection) -> Tensor:
         raise NotImplementedError
 
     def default_optimiser(self) -> Optimiser:
@@ -117,8 +117,8 @@ class GradientAdapter(BatchNormAdapter):
         else:
             with_graph = self.kept >= _WORTH_A_SECOND_PASS
         signals = self.run(inputs, weights if with_graph else weights.detach())
-        lesson = self._lesson(feed, weights, signals)
-        chosen = self.select(lesson) if len(lesson) > self.needs_company else None
+        selection = self._selection(feed, weights, signals)
+        chosen = self.select(selection) if len(selection) > self.needs_company else None
         self.kept = (self.kept + len(chosen or ()) / len(inputs)) / 2
         if chosen is not None:
             self.learn(chosen)
@@ -126,7 +126,7 @@ class GradientAdapter(BatchNormAdapter):
         output = tree_map_only(Tensor, Tensor.detach, signals.output)
         return replace(signals.map(Tensor.detach), output=output)
 
-    def _lesson(self, feed: Feed, weights: Tensor, signals: Signals) -> Lesson:
+    def _selection(self, feed: Feed, weights: Tensor, signals: Signals) -> Selection:
         batch, allowed = replace(feed.inputs, keep_output=False), feed.may_learn(signals)
         rows = allowed.nonzero()[:, 0]
         if self.rows_interact and 0 < len(rows) < len(batch):
@@ -136,11 +136,13 @@ class GradientAdapter(BatchNormAdapter):
             rows = signals.finite().nonzero()[:, 0]
         elif len(rows) < len(batch) and not signals.finite().all():
             signals = signals.map(Tensor.detach)  # a NaN in the graph would spread backwards
-        return Lesson(self, weights, batch, signals, rows, signals.z.new_ones(len(rows)))
+        return Selection(self, weights, batch, signals, rows, signals.z.new_ones(len(rows)))
 
-    def learn(self, lesson: Lesson) -> None:
-        if len(lesson):
-            self.step(self.gradient(lambda: self.loss(lesson), lesson.weights), len(lesson.batch))
+    def learn(self, selection: Selection) -> None:
+        if len(selection):
+            self.step(
+                self.gradient(lambda: self.loss(selection), selection.weights), len(selection.batch)
+            )
 
     def gradient(self, loss: Callable[[], Tensor], weights: Tensor) -> Tensor:
         scale = _HALF_PRECISION_SCALE if self.network.model.dtype == torch.float16 else 1

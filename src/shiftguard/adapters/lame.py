@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.adapters.base import HeadAdapter, State
+from shiftguard.core import Signals
 from shiftguard.parts import Count
-from shiftguard.signals import Signals
 
 
 class Lame(HeadAdapter):

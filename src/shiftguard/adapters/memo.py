@@ -10,16 +10,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shiftguard.adapters._shared.forked import Seed
+from shiftguard.adapters._shared.network import Scope
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import entropy
+from shiftguard.adapters._shared.views import Views, require_images
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.forked import Seed
 from shiftguard.adapters.gradient import GradientAdapter
-from shiftguard.adapters.network import Scope
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import entropy
-from shiftguard.adapters.views import Views, require_images
-from shiftguard.models import Inputs, TappedModel
+from shiftguard.core import Inputs, Signals
+from shiftguard.models import TappedModel
 from shiftguard.parts import Count, Fraction
-from shiftguard.signals import Signals
 
 
 class Memo(GradientAdapter):

@@ -14,9 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import class_directions, confidence_weight, entropy, is_confident
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import (
+    class_directions,
+    confidence_weight,
+    entropy,
+    is_confident,
+)
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.models import TappedModel
 from shiftguard.parts import Count, Fraction, NonNegative, Positive
 
@@ -59,16 +64,16 @@ class Nctta(GradientAdapter):
         # At the authors' 1e-3, a small ViT starts to collapse within ten batches of some shifts.
         return super().default_lr(rows) / (1 if self.convolutional else 2)
 
-    def select(self, lesson: Lesson) -> Lesson:
-        return lesson[is_confident(lesson.logits, self.entropy_limit)]
+    def select(self, selection: Selection) -> Selection:
+        return selection[is_confident(selection.logits, self.entropy_limit)]
 
-    def learn(self, lesson: Lesson) -> None:
-        if self.coast and not len(lesson):
-            self.step(torch.zeros_like(lesson.weights), len(lesson.batch))
-        super().learn(lesson)
+    def learn(self, selection: Selection) -> None:
+        if self.coast and not len(selection):
+            self.step(torch.zeros_like(selection.weights), len(selection.batch))
+        super().learn(selection)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        signals = lesson.traced()
+    def loss(self, selection: Selection) -> Tensor:
+        signals = selection.traced()
         unit, logits = F.normalize(signals.features, dim=1), signals.z
         cosines = unit @ self.directions.T
         distance = fca_distance(cosines.detach().gather(1, logits.argmax(1, keepdim=True))[:, 0])

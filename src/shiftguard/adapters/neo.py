@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from shiftguard.adapters.base import HeadAdapter, Normal, State
+from shiftguard.core import Signals
 from shiftguard.models import TappedModel
 from shiftguard.parts import Share, fitted
-from shiftguard.signals import Signals
 
 
 class Neo(HeadAdapter):

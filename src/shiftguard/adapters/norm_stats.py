@@ -5,11 +5,11 @@
 Nothing is kept between batches.
 """
 
+from shiftguard.adapters._shared.forked import BatchNormAdapter
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.forked import BatchNormAdapter
+from shiftguard.core import Signals
 from shiftguard.errors import UnsoundError
 from shiftguard.models import TappedModel
-from shiftguard.signals import Signals
 
 
 class NormStats(BatchNormAdapter):

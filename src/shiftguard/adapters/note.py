@@ -15,16 +15,16 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from shiftguard.adapters._shared.batch_norm import channel_moments
+from shiftguard.adapters._shared.forked import Seed
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import entropy
 from shiftguard.adapters.base import Feed, State
-from shiftguard.adapters.batch_norm import channel_moments
-from shiftguard.adapters.forked import Seed
 from shiftguard.adapters.gradient import GradientAdapter
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import entropy
+from shiftguard.core import Inputs, Signals, widen
 from shiftguard.errors import UnsoundError
-from shiftguard.models import Inputs, TappedModel
+from shiftguard.models import TappedModel
 from shiftguard.parts import Count, Fraction, NonNegative, streaming
-from shiftguard.signals import Signals, widen
 
 
 def _shrink(values: Tensor, by: Tensor) -> Tensor:

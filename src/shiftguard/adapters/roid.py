@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.adapters._shared.forked import Seed
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import entropy, symmetric_cross_entropy
+from shiftguard.adapters._shared.views import Views
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.forked import Seed
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import entropy, symmetric_cross_entropy
-from shiftguard.adapters.views import Views
+from shiftguard.adapters.gradient import GradientAdapter, Selection
+from shiftguard.core import Signals
 from shiftguard.models import TappedModel
 from shiftguard.parts import Fraction, streaming
-from shiftguard.signals import Signals
 
 
 def _spread(values: Tensor) -> Tensor:
@@ -48,25 +48,25 @@ class Roid(GradientAdapter):
     def default_lr(self, rows: int) -> float:
         return super().default_lr(rows) / (1 if self.convolutional else 4)
 
-    def select(self, lesson: Lesson) -> Lesson:
-        p, past = lesson.logits.softmax(1), self.mean_prediction
+    def select(self, selection: Selection) -> Selection:
+        p, past = selection.logits.softmax(1), self.mean_prediction
         past = torch.full_like(p[0], 1 / self.classes) if past is None else past
         diversity = _spread(1 - F.cosine_similarity(p, past[None]))
-        emphasis = (3 * diversity * _spread(-entropy(lesson.logits))).exp() / len(lesson)
+        emphasis = (3 * diversity * _spread(-entropy(selection.logits))).exp() / len(selection)
         self.mean_prediction = 0.9 * past + 0.1 * p.mean(0)
-        return replace(lesson, emphasis=emphasis)[diversity >= diversity.mean()]
+        return replace(selection, emphasis=emphasis)[diversity >= diversity.mean()]
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        logits = lesson.traced().z
+    def loss(self, selection: Selection) -> Tensor:
+        logits = selection.traced().z
         p = logits.softmax(1).clamp_max(0.99)
         losses = -(p * (p / (1 - p) + 1e-5).log()).sum(1)
-        if self.consistency and lesson.batch.are_images:
-            view = lesson.viewed(lambda x: self.views.jittered(x, self.random(self.seed), True))
+        if self.consistency and selection.batch.are_images:
+            view = selection.viewed(lambda x: self.views.jittered(x, self.random(self.seed), True))
             losses = losses + symmetric_cross_entropy(logits, view)
-        return (lesson.emphasis * losses).sum()
+        return (selection.emphasis * losses).sum()
 
-    def learn(self, lesson: Lesson) -> None:
-        super().learn(lesson)
+    def learn(self, selection: Selection) -> None:
+        super().learn(selection)
         self.weights = self.current_weights().lerp(self.network.source_weights(), self.pull)
 
     def forward(self, feed: Feed) -> Signals:

@@ -9,10 +9,10 @@ the model has collapsed, and it starts again.
 
 from torch import Tensor
 
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.network import Scope
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import entropy, is_confident
+from shiftguard.adapters._shared.network import Scope
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import entropy, is_confident
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.parts import NonNegative, streaming
 
 
@@ -30,23 +30,23 @@ class Sar(GradientAdapter):
     def default_lr(self, rows: int) -> float:
         return super().default_lr(max(2, rows))
 
-    def select(self, lesson: Lesson) -> Lesson:
-        return lesson[is_confident(lesson.logits, self.entropy_limit)]
+    def select(self, selection: Selection) -> Selection:
+        return selection[is_confident(selection.logits, self.entropy_limit)]
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return entropy(lesson.traced().z).mean()
+    def loss(self, selection: Selection) -> Tensor:
+        return entropy(selection.traced().z).mean()
 
-    def learn(self, lesson: Lesson) -> None:
-        if not len(lesson):
+    def learn(self, selection: Selection) -> None:
+        if not len(selection):
             return
-        slope = self.gradient(lambda: self.loss(lesson), lesson.weights)
-        uphill = (lesson.weights + self.rho * slope / (slope.norm() + 1e-12)).requires_grad_()
-        signals = lesson.at(uphill)
+        slope = self.gradient(lambda: self.loss(selection), selection.weights)
+        uphill = (selection.weights + self.rho * slope / (slope.norm() + 1e-12)).requires_grad_()
+        signals = selection.at(uphill)
         reliable = is_confident(signals.z, self.entropy_limit)
         if not reliable.any():
             return
         gradient = self.gradient(lambda: entropy(signals.z[reliable]).mean(), uphill)
-        self.step(gradient, len(lesson.batch))
+        self.step(gradient, len(selection.batch))
         loss = float(entropy(signals.z[reliable]).mean())
         self.mean_loss = loss if self.mean_loss is None else 0.9 * self.mean_loss + 0.1 * loss
         usual = 0.2 * min(1, self.classes / 1000)

@@ -7,10 +7,10 @@ The head is frozen, and everything before it is trained.
 
 from torch import Tensor
 
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.network import Scope
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import entropy
+from shiftguard.adapters._shared.network import Scope
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import entropy
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.parts import Fraction, NonNegative
 
 
@@ -25,8 +25,8 @@ class Shot(GradientAdapter):
     def default_lr(self, rows: int) -> float:
         return 1e-3 * min(1, rows / 64)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        logits = lesson.traced().z
+    def loss(self, selection: Selection) -> Tensor:
+        logits = selection.traced().z
         mean = logits.softmax(1).mean(0)
         log_confidence = logits.log_softmax(1).amax(1)
         sure = log_confidence.exp() > self.min_confidence

@@ -16,17 +16,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shiftguard.adapters._shared.forked import Seed
+from shiftguard.adapters._shared.network import Scope
+from shiftguard.adapters._shared.optimisers import Optimiser
+from shiftguard.adapters._shared.terms import (
+    confidence_weight,
+    cross_entropy,
+    entropy,
+    is_confident,
+)
+from shiftguard.adapters._shared.views import Views
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.forked import Seed
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.network import Scope
-from shiftguard.adapters.optimisers import Optimiser
-from shiftguard.adapters.terms import confidence_weight, cross_entropy, entropy, is_confident
-from shiftguard.adapters.views import Views
+from shiftguard.adapters.gradient import GradientAdapter, Selection
+from shiftguard.core import Signals
 from shiftguard.models import TappedModel
-from shiftguard.models.quick_linear import QuickLinear
+from shiftguard.models.accelerate.quick_linear import QuickLinear
 from shiftguard.parts import Count, NonNegative
-from shiftguard.signals import Signals
 
 _SAMPLE = 4096
 
@@ -77,13 +82,13 @@ class Surgeon(GradientAdapter):
         if gradient.isfinite().all() and (most := max(importance.values(), default=0)) > 0:
             self.pruning.shares = {name: value / most for name, value in importance.items()}
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        logits = lesson.traced().z
+    def loss(self, selection: Selection) -> Tensor:
+        logits = selection.traced().z
         sure = is_confident(logits, self.entropy_limit)
         emphasis = sure * confidence_weight(logits, self.entropy_limit) / sure.sum().clamp_min(1)
         loss = (emphasis * entropy(logits)).sum()
-        if self.consistency and lesson.batch.are_images:
-            view = lesson.viewed(lambda x: self.views.jittered(x, self.random(self.seed)))
+        if self.consistency and selection.batch.are_images:
+            view = selection.viewed(lambda x: self.views.jittered(x, self.random(self.seed)))
             loss = loss + self.consistency * self.classes * cross_entropy(logits, view).mean()
         return loss
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.adapters._shared.terms import class_vectors, entropy
 from shiftguard.adapters.base import HeadAdapter, State
-from shiftguard.adapters.terms import class_vectors, entropy
+from shiftguard.core import Signals
 from shiftguard.parts import Count
-from shiftguard.signals import Signals
 
 
 class T3a(HeadAdapter):

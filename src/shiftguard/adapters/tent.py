@@ -5,12 +5,12 @@ L = mean H(p),      over the scale and shift of the normalisation layers
 
 from torch import Tensor
 
-from shiftguard.adapters.gradient import GradientAdapter, Lesson
-from shiftguard.adapters.terms import entropy
+from shiftguard.adapters._shared.terms import entropy
+from shiftguard.adapters.gradient import GradientAdapter, Selection
 
 
 class Tent(GradientAdapter):
     name = "tent"
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return entropy(lesson.traced().z).mean()
+    def loss(self, selection: Selection) -> Tensor:
+        return entropy(selection.traced().z).mean()

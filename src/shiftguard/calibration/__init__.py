@@ -1,1 +1,1 @@
-"""Thresholds, p-values and drift."""
+"""The conformal threshold."""

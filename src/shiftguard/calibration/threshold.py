@@ -18,7 +18,7 @@ from shiftguard.errors import require
 from shiftguard.parts import Part
 
 
-class Promise(Part):
+class Promise(Part, tag="promise"):
     """With probability `certainty`, at most a share `false_alarms` of normal inputs is flagged."""
 
     false_alarms: float
@@ -47,7 +47,7 @@ class Promise(Part):
         )
 
 
-class Threshold(Part):
+class Threshold(Part, tag="threshold"):
     scores: Tensor  # [rows]: the calibration scores, ascending
     rank: int
 

@@ -29,10 +29,11 @@ def check(
     shards: sharding.Shards = None,
 ) -> None:
     """Judge each input with a saved guard."""
-    from shiftguard import distributed, progress
+    from shiftguard import distributed
     from shiftguard.cli import display
     from shiftguard.cli.summaries import summarise
     from shiftguard.cli.writers import page_writer, table_writer
+    from shiftguard.core import progress
     from shiftguard.data import Data, open_data
     from shiftguard.errors import require
     from shiftguard.evaluation.tally import Tally
@@ -41,8 +42,7 @@ def check(
     options.require_apart(output, [data])
     distributed.claim_gpu(device)
     loaded = options.open_guard(guard, model, device)
-    if not adapter:
-        loaded.pipeline.adapter = None
+    loaded = loaded if adapter else loaded.without_adapter()
     require(
         not loaded.adapter or (distributed.launched_ranks() == 1 and not shards),
         f"The adapter {loaded.adapter} learns from the rows in their order, so its run can be "
@@ -58,25 +58,23 @@ def check(
     folder = sharding.folder(resume and not loaded.adapter, shards, output or report)
 
     with ExitStack() as stack:
-        crew = stack.enter_context(
-            distributed.crew(loaded.model, loaded.pipeline, [source], folder)
-        )
-        if crew is None:
+        coordinator = stack.enter_context(distributed.coordinated(loaded, [source], folder))
+        if coordinator is None:
             return
         write = stack.enter_context(table_writer(output)) if output else None
         write_page = stack.enter_context(page_writer(report))
         page = CheckReport(loaded, source)
         tally = page if report else Tally()
-        shared = folder or crew.ranks.size > 1
+        shared = folder or coordinator.ranks.size > 1
         with progress.showing(), progress.task(f"Checking {data}", source.size) as advance:
-            for verdict in crew.verdicts(logits) if shared else loaded.stream(source):
+            for verdict in coordinator.verdicts(logits) if shared else loaded.stream(source):
                 if write:
                     write(verdict.columns(logits))
                 tally.add(verdict)
                 advance(len(verdict))
         if write_page:
             write_page(page.html())
-    sharding.say_resumed(crew.resumed_rows)
+    sharding.say_resumed(coordinator.resumed_rows)
     summarise(loaded, tally)
     for path in filter(None, (output, report)):
         display.say(f"Wrote {path}")

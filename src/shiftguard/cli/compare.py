@@ -37,10 +37,10 @@ def compare(
     encoding: options.Encoding = None,
 ) -> None:
     """Rank the detectors on your own known and unknown data."""
-    from shiftguard import progress
     from shiftguard.cli import display
     from shiftguard.cli.writers import page_writer, table_writer
-    from shiftguard.evaluation import comparison
+    from shiftguard.core import progress
+    from shiftguard.evaluation.compare import comparison
     from shiftguard.report import comparison_page
 
     options.require_apart(output, [held_out, known, train, outliers, *unknown])

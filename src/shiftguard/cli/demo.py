@@ -5,7 +5,7 @@ from typer import Option
 
 if TYPE_CHECKING:
     from shiftguard.evaluation.digits import Digits
-    from shiftguard.guard import Guard
+    from shiftguard.guard.guard import Guard
 
 
 def demo(
@@ -15,12 +15,12 @@ def demo(
     report: Annotated[Path | None, Option(help="A page of charts to write: FILE.html.")] = None,
 ) -> None:
     """Flag unseen digits, and adapt a small network to fog."""
-    from shiftguard import progress
     from shiftguard.cli import display
     from shiftguard.cli.writers import page_writer, table_writer
+    from shiftguard.core import progress
     from shiftguard.errors import require
     from shiftguard.evaluation.digits import fog, split_digits, trained_network
-    from shiftguard.guard import Guard
+    from shiftguard.guard.guard import Guard
 
     require(
         output is None or not output.exists() or (output.is_dir() and not any(output.iterdir())),

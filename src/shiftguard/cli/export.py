@@ -12,8 +12,8 @@ def export(
     model: options.OwnModel = None,
 ) -> None:
     """Write a guard as one ONNX file, and check it."""
-    from shiftguard import progress
     from shiftguard.cli import display
+    from shiftguard.core import progress
 
     options.require_apart(output, [guard / "guard.json", *guard.glob("*.safetensors")])
     loaded = options.open_guard(guard, model, "cpu")

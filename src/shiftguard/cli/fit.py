@@ -33,11 +33,13 @@ def fit(
     shards: sharding.Shards = None,
 ) -> None:
     """Fit a guard for a model on normal data, and save it."""
-    from shiftguard import distributed, progress, saving
+    from shiftguard import distributed
     from shiftguard.cli import display
     from shiftguard.cli.summaries import describe
+    from shiftguard.core import progress
     from shiftguard.data import open_data
-    from shiftguard.guard import Guard
+    from shiftguard.guard import saving
+    from shiftguard.guard.guard import Guard
 
     read = options.reader(input_column, label_column, labels, encoding)
     read_unlabelled = options.reader(input_column, None, False, encoding)
@@ -58,13 +60,13 @@ def fit(
     data = (read(held_out), read(train), read_unlabelled(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
     folder = sharding.folder(resume, shards, output)
-    with distributed.crew(guard.model, guard.pipeline, sources, folder) as crew:
-        if crew is None:
+    with distributed.coordinated(guard, sources, folder) as coordinator:
+        if coordinator is None:
             return
-        normal, more, strange = crew.delegated()
+        normal, more, strange = coordinator.shared_sources()
         with progress.showing():
             guard.fit(normal, train=more, outliers=strange)
         guard.save(output)
-    sharding.say_resumed(crew.resumed_rows)
+    sharding.say_resumed(coordinator.resumed_rows)
     display.say(f"Saved the guard in {output}", "bold")
     display.facts(describe(guard))

@@ -14,7 +14,7 @@ from shiftguard.errors import ShiftguardError, first_line, require
 
 if TYPE_CHECKING:
     from shiftguard.data import Data
-    from shiftguard.guard import Guard
+    from shiftguard.guard.guard import Guard
 
 _DATA = "an image, a folder of images, or a .csv, .tsv, .jsonl, .parquet or .txt file"
 
@@ -66,7 +66,7 @@ def reader(
 
 
 def open_guard(folder: Path, model: str | None, device: str | None) -> "Guard":
-    from shiftguard.guard import load
+    from shiftguard.guard.guard import load
 
     return load(folder, device=device, **model_arguments(model))
 

@@ -9,7 +9,7 @@ from shiftguard.cli import options
 from shiftguard.errors import require
 
 if TYPE_CHECKING:
-    from shiftguard.evaluation.outcomes import StressResult
+    from shiftguard.evaluation.stress.outcomes import StressResult
 
 Names = list[str] | None
 
@@ -56,11 +56,11 @@ def stress(
     encoding: options.Encoding = None,
 ) -> None:
     """Measure what shift costs a model, and which adapter wins it back."""
-    from shiftguard import progress
     from shiftguard.cli import display
     from shiftguard.cli.writers import page_writer, table_writer
-    from shiftguard.evaluation import stressing
-    from shiftguard.files import replacing
+    from shiftguard.core import progress
+    from shiftguard.core.files import replacing
+    from shiftguard.evaluation.stress import stressing
     from shiftguard.report import stress_page
 
     options.require_apart(output, [data, held_out, unknown, *(shifted or ())])

@@ -4,33 +4,33 @@ from pathlib import Path
 
 from shiftguard.cli import display
 from shiftguard.evaluation.tally import Tally
-from shiftguard.explanation import as_text
-from shiftguard.guard import Guard
+from shiftguard.guard.guard import Guard
+from shiftguard.modalities.text.explanation import as_text
 
 
 def describe(guard: Guard) -> list[tuple[str, object]]:
-    model, pipeline, census = guard.model, guard.pipeline, guard.pipeline.census
+    model, fitted, rows = guard.model, guard.fitted, guard.fitted.rows
     head = "none"
     if model.head:
         place = model.site.path if model.site and not model.probe else "a probe"
         head = f"{place or 'the model itself'}, {model.head.classes:,} classes"
     facts: list[tuple[str, object]] = [
-        ("Model", model.name or type(model.module).__name__),
+        ("Model", model.title),
         ("Head", head),
     ]
-    if census:
+    if rows:
         counts = {
-            "for fitting": census.fitting,
-            "for the threshold": census.calibration,
-            "outliers": census.outliers,
-            "duplicates left out": census.duplicates,
-            "unusable": census.skipped,
+            "for fitting": rows.fitting,
+            "for the threshold": rows.calibration,
+            "outliers": rows.outliers,
+            "duplicates left out": rows.duplicates,
+            "unusable": rows.skipped,
         }
         facts.append(("Rows", ", ".join(f"{n:,} {use}" for use, n in counts.items() if n)))
     if guard.detector:
         facts.append(("Detector", guard.detector))
         facts += [("", reason) for reason in getattr(guard.detector, "reasons", ())]
-        facts.append(("Promise", f"{pipeline.promise} (p-value up to {guard.p_threshold:.3g})"))
+        facts.append(("Promise", f"{fitted.promise} (p-value up to {guard.p_threshold:.3g})"))
     if guard.adapter:
         facts.append(("Adapter", guard.adapter))
     return facts
@@ -41,7 +41,7 @@ def summarise(guard: Guard, tally: Tally) -> None:
     if guard.detector:
         share = tally.unknown / tally.rows
         display.say(f"{tally.unknown:,} of {tally.rows:,} inputs are unknown ({share:.1%})", "bold")
-        facts.append(("On normal data", guard.pipeline.promise))
+        facts.append(("On normal data", guard.fitted.promise))
     else:
         display.say(f"Labelled {tally.rows:,} inputs", "bold")
     if guard.drift:

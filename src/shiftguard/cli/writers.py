@@ -8,9 +8,9 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from shiftguard.core.files import replacing
 from shiftguard.errors import require
-from shiftguard.files import replacing
-from shiftguard.records import Columns, json_records, rows
+from shiftguard.guard.records import Columns, json_records, rows
 
 Write = Callable[[Columns], None]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-Modality = Literal["image", "text"] | None  # None: the model takes tensors only
 _BATCH_CHARACTERS = 500_000  # token states take kilobytes a token, so long texts end a batch early
 
 
@@ -28,6 +27,16 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.sources)
+
+    def rows(self) -> Iterator[Row]:
+        """A row of a tensor is copied, or it would keep its whole batch in memory."""
+        columns = (self.labels, self.label_names, self.groups)
+        for at, source in enumerate(self.sources):
+            if isinstance(self.items, Mapping):
+                item: Any = {name: x[at].to("cpu", copy=True) for name, x in self.items.items()}
+            elif isinstance(item := self.items[at], Tensor):
+                item = item.to("cpu", copy=True)
+            yield Row(item, source, *(None if x is None else x[at] for x in columns))
 
 
 @dataclass(frozen=True)

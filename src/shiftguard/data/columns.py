@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shiftguard.data.batch import Modality, Row
+from shiftguard.data.batch import Row
 from shiftguard.errors import require
+from shiftguard.modalities import Modality
 
 
 def canonical(name: object) -> str:
@@ -22,9 +23,7 @@ class Columns:
 
     @property
     def input_names(self) -> list[str]:
-        if self.input or self.modality:
-            return [str(self.input or self.modality)]
-        return ["image", "text"]
+        return [self.input] if self.input else list(self.modality.columns)
 
     def has_input(self, header: Iterable[str]) -> bool:
         return not set(map(canonical, header)).isdisjoint(map(canonical, self.input_names))
@@ -61,8 +60,4 @@ class Columns:
         item = fields.pop("item")
         if isinstance(item, Mapping):  # the image struct of Hugging Face datasets
             item = item.get("bytes") or item.get("path")
-        if self.modality == "image" and isinstance(item, str):
-            item = folder / item.strip() if item.strip() else None
-        elif self.modality == "text" and isinstance(item, int | float) and item == item:
-            item = str(item)
-        return Row(item, source, **fields)
+        return Row(self.modality.from_cell(item, folder), source, **fields)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from torch import Tensor
 from shiftguard.data.batch import Batch
 from shiftguard.data.columns import canonical
 from shiftguard.errors import ShiftguardError, require
+from shiftguard.modalities.image.imagenet import imagenet_classes
 
 UNLABELLED = -1
-_REMEDY = (
+_ADVICE = (
     'To learn these classes, pass head="probe" (--head probe). To ignore the labels, pass '
     "sg.Data(..., labels=False) (--no-labels)."
 )
@@ -62,11 +63,11 @@ class Labels:
                 raise ShiftguardError(
                     f"The label {label.name!r} matches {len(found) or 'none'} of the model's "
                     f"classes ({'; '.join(classes[:3])}; ...). Use the model's names or indices. "
-                    + _REMEDY
+                    + _ADVICE
                 )
             require(
                 number is None or 0 <= number < len(classes),
-                f"The label {number} is not one of the model's {len(classes)} classes. {_REMEDY}",
+                f"The label {number} is not one of the model's {len(classes)} classes. {_ADVICE}",
             )
         by_name = {label: found[0] for label, found in matches.items() if len(found) == 1}
         return self._decode(by_name | {k: v for k, v in index.items() if v is not None})
@@ -96,7 +97,7 @@ def require_better_than_chance(labels: Tensor, predictions: Tensor, classes: int
     require(
         hits > 0 and bdtrc(hits - 1, rows, 1 / classes) < 0.01,
         f"The model gets {hits} of {rows} labels right, which is no better than chance, so the "
-        f"labels are probably not its classes. {_REMEDY}",
+        f"labels are probably not its classes. {_ADVICE}",
     )
 
 
@@ -150,14 +151,3 @@ def _imagenet_aliases(classes: Sequence[str]) -> list[list[str]]:
     if same < 0.9 * len(classes):
         return []
     return [[wordnet_id, text, *text.split(",")] for wordnet_id, text in known.items()]
-
-
-@cache
-def imagenet_classes(count: int) -> dict[str, str]:
-    """The description of each WordNet id, if some ImageNet subset has `count` classes."""
-    if count < 1000:
-        return {}
-    from timm.data import ImageNetInfo, infer_imagenet_subset
-
-    subset = infer_imagenet_subset({"num_classes": count})
-    return dict(ImageNetInfo(subset).label_descriptions(as_dict=True)) if subset else {}

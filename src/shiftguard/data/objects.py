@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from shiftguard.data.batch import Batch, Row, Source
 from shiftguard.data.columns import Columns
 from shiftguard.errors import require
+from shiftguard.modalities.base import as_tensor
 
 _NAME = "the data"
 _LABEL_KEYS = ("label", "labels")
@@ -49,11 +49,6 @@ def open_object(data: Any, columns: Columns) -> Source:
             yield row._replace(label_name=row.label_name or _name_of(row.label, names))
 
     return Source.of_rows(_NAME, size, rows)
-
-
-def as_tensor(values: Any) -> Tensor:
-    """Arrays are copied, since they may be read-only, reversed or mapped from disk."""
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
 def as_list(values: Any) -> list[Any]:
@@ -111,7 +106,7 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
             tensors = {k: v for k, v in item.items() if k not in _LABEL_KEYS and np.ndim(v)}
             return Row(tensors, source, label)
         return columns.row(item, columns.find(item, "The data"), source, Path())
-    is_path = isinstance(item, Path) or (isinstance(item, str) and columns.modality != "text")
+    is_path = isinstance(item, Path) or (isinstance(item, str) and columns.modality.reads_files)
     return Row(item, str(item) if is_path else source)
 
 

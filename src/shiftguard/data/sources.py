@@ -6,11 +6,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shiftguard.data import images, tables
-from shiftguard.data.batch import Batch, Modality, Source
+from shiftguard.data import folders, tables
+from shiftguard.data.batch import Batch, Source
 from shiftguard.data.columns import Columns
 from shiftguard.data.objects import as_list, open_object
 from shiftguard.errors import ShiftguardError, require
+from shiftguard.modalities import BY_NAME, Modality
+from shiftguard.modalities.image.decoding import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,10 @@ class Data:
     encoding: str | None = None  # of a text file; detected by default
 
 
-def open_data(data: Any, modality: Modality) -> Source:
+def open_data(data: Any, modality: Modality | str | None) -> Source:
     if isinstance(data, Source):
         return data
+    modality = modality if isinstance(modality, Modality) else BY_NAME[modality]()
     options = data if isinstance(data, Data) else Data(data)
     data = options.data
     if _is_pair(data):
@@ -48,7 +51,7 @@ def _is_pair(data: Any) -> bool:
 
 def _open_path(path: Path, options: Data, modality: Modality) -> Source:
     path = path.expanduser()
-    hint = " A bare string is a path: pass one text as [text]." if modality == "text" else ""
+    hint = "" if modality.reads_files else " A bare string is a path: pass one text as [text]."
     # Unlike Path.exists, this does not raise on a text too long to be a file name.
     require(os.path.exists(path), f"There is no file or folder {str(path)[:200]!r}.{hint}")  # noqa: PTH110
     suffix = path.suffix.lower()
@@ -57,11 +60,11 @@ def _open_path(path: Path, options: Data, modality: Modality) -> Source:
         if suffix in tables.SUFFIXES and not path.is_dir():
             return tables.open_table(path, columns, options.encoding)
         formats = ", ".join(tables.SUFFIXES)
-        require(modality != "text", f"A text model cannot read {path}. Pass a {formats} file.")
+        require(modality.reads_files, f"A text model cannot read {path}. Pass a {formats} file.")
         if path.is_dir():
-            return images.open_folder(path)
+            return folders.open_folder(path)
         require(
-            suffix in images.SUFFIXES,
+            suffix in SUFFIXES,
             f"{path} is not a known kind of file. Pass an image, a folder or a {formats} file.",
         )
         return open_object([path], columns)

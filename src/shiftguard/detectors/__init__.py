@@ -1,21 +1,30 @@
 """Out-of-distribution detectors. `names()` lists what `Guard(detector=...)` takes."""
 
-from shiftguard.detectors.ap_ood import APOOD
-from shiftguard.detectors.auto import AutoDetector
+from shiftguard.core import Reference
+from shiftguard.detectors.adascale import AdaScale
+from shiftguard.detectors.ap_ood.detector import APOOD
+from shiftguard.detectors.ash import ASH
+from shiftguard.detectors.auto.detector import AutoDetector
 from shiftguard.detectors.base import Detector, registry
+from shiftguard.detectors.dice import DICE
+from shiftguard.detectors.energy import Energy
+from shiftguard.detectors.entropy import Entropy
 from shiftguard.detectors.fdbd import FDBD
 from shiftguard.detectors.fold import Fold
 from shiftguard.detectors.gaia import GAIA
-from shiftguard.detectors.gradpca import GradPCA
-from shiftguard.detectors.likelihood import Entropy, Perplexity
-from shiftguard.detectors.logits import GEN, MSP, Energy, MaxLogit
+from shiftguard.detectors.gen import GEN
+from shiftguard.detectors.gradpca.detector import GradPCA
+from shiftguard.detectors.knn import KNN
 from shiftguard.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus, RelativeMahalanobis
+from shiftguard.detectors.max_logit import MaxLogit
 from shiftguard.detectors.mean_pooled import MeanPooled
+from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.nci import NCI
-from shiftguard.detectors.neighbours import KNN, NNGuide
-from shiftguard.detectors.perturbed import ODIN, AdaScale
-from shiftguard.detectors.reference import Reference
-from shiftguard.detectors.reshaped import ASH, DICE, ReAct, Scale
+from shiftguard.detectors.nnguide import NNGuide
+from shiftguard.detectors.odin import ODIN
+from shiftguard.detectors.perplexity import Perplexity
+from shiftguard.detectors.react import ReAct
+from shiftguard.detectors.scale import Scale
 from shiftguard.detectors.vim import ViM
 
 names = registry.names

@@ -4,16 +4,16 @@ from typing import ClassVar, Self
 
 from torch import Tensor
 
-from shiftguard.detectors.reference import Reference
+from shiftguard.core import Ragged, Reference, Signals
 from shiftguard.errors import UnsoundError
 from shiftguard.models import Need, TappedModel
 from shiftguard.parts import Method, Registry
-from shiftguard.signals import Ragged, Signals
 
 
 class Detector(Method):
     """Scores each row by itself; higher means more unknown."""
 
+    role = "detector"
     needs_head: ClassVar[bool] = True  # with classes that exclude each other
     extra_passes: ClassVar[bool] = False  # `compare` runs these only on request
 

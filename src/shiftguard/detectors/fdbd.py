@@ -7,11 +7,10 @@ from typing import Self
 
 from torch import Tensor
 
+from shiftguard.core import Reference, Signals
+from shiftguard.core.head import Separation
 from shiftguard.detectors.base import Detector
-from shiftguard.detectors.reference import Reference
-from shiftguard.models.head import Separation
 from shiftguard.parts import fitted
-from shiftguard.signals import Signals
 
 
 class FDBD(Detector):

@@ -12,13 +12,12 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from shiftguard.core import Head, Reference, Signals
+from shiftguard.core.head import Separation
+from shiftguard.core.stats.ranks import auroc
+from shiftguard.detectors._shared.shaping import ash, feature_percentile
 from shiftguard.detectors.base import Detector, require_non_negative
-from shiftguard.detectors.reference import Reference
-from shiftguard.detectors.shaping import ash, feature_percentile
-from shiftguard.models.head import Head, Separation
 from shiftguard.parts import Percentile, Share, fitted
-from shiftguard.signals import Signals
-from shiftguard.stats.ranks import auroc
 
 ALPHAS = [step / 100 for step in range(1, 101)]
 _UNSEARCHED_ALPHA = 0.1  # the authors' starting value; the search needs three classes

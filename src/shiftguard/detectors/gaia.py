@@ -16,12 +16,11 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
+from shiftguard.core import Column, Head, Reference, Signals, widen
 from shiftguard.detectors.base import Detector, require_non_negative
-from shiftguard.detectors.reference import Reference
 from shiftguard.errors import UnsoundError
-from shiftguard.models import Head, Need, Run, TappedModel
+from shiftguard.models import Need, Run, TappedModel
 from shiftguard.parts import fitted
-from shiftguard.signals import Column, Signals, widen
 
 Variant = Literal["a", "z"]
 

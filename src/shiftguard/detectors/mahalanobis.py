@@ -12,15 +12,14 @@ from typing import Self
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core import Reference, Signals
+from shiftguard.core.stats.whitening import ridge, whitener
 from shiftguard.detectors.base import Detector
-from shiftguard.detectors.reference import Reference
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Fraction, Part, fitted
-from shiftguard.signals import Signals
-from shiftguard.stats.whitening import ridge, whitener
 
 
-class Gaussians(Part):
+class Gaussians(Part, tag="gaussians"):
     """The squared distance to the nearest of some Gaussians with one covariance."""
 
     origin: Tensor  # [width]

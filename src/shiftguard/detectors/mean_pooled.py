@@ -10,16 +10,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from shiftguard.core import Reference, Signals
+from shiftguard.core.stats.segments import row_means
+from shiftguard.detectors._shared.tokens import TokenDetector
 from shiftguard.detectors.base import Detector, registry
-from shiftguard.detectors.reference import Reference
-from shiftguard.detectors.token_source import TokenDetector
 from shiftguard.errors import require
 from shiftguard.parts import fitted
-from shiftguard.signals import Signals
-from shiftguard.stats.segments import row_means
 
 
-class MeanPooled(TokenDetector):
+class MeanPooled(TokenDetector, tag="detector:mean-pooled"):
     detector: str | Detector = "mahalanobis"
 
     pooled: Detector = fitted()

@@ -8,10 +8,9 @@ from typing import Self
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core import Reference, Signals
 from shiftguard.detectors.base import Detector
-from shiftguard.detectors.reference import Reference
 from shiftguard.parts import NonNegative, fitted
-from shiftguard.signals import Signals
 
 
 class NCI(Detector):

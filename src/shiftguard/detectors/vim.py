@@ -9,11 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from shiftguard.core import Reference, Signals
 from shiftguard.detectors.base import Detector
-from shiftguard.detectors.reference import Reference
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Count, fitted
-from shiftguard.signals import Signals
 
 _SCALE_ROWS = 10_000  # for a, a ratio of two means
 

@@ -13,16 +13,16 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shiftguard.core import plain_tensors
+from shiftguard.core.digests import digest
 from shiftguard.data import Batch, Source
 from shiftguard.data.prefetch import prefetch
-from shiftguard.digests import digest
+from shiftguard.data.prepared import Prepared, prepare
 from shiftguard.distributed.shards import Shard, ShardFolder
 from shiftguard.distributed.tasks import Task
+from shiftguard.guard.fitted import Fitted
 from shiftguard.models import TappedModel
-from shiftguard.models.preprocessing import Prepared, UserFunction, prepare
 from shiftguard.models.record import ModelRecord
-from shiftguard.pipeline import Pipeline
-from shiftguard.signals import plain_tensors
 
 T = TypeVar("T")
 _TOLERANCE = 1e-4
@@ -44,9 +44,10 @@ class Work:
 
     task: Task
     model: TappedModel
-    pipeline: Pipeline
+    fitted: Fitted
     source: Source
     batch_size: int
+    skipped: int
     folder: ShardFolder | None
 
     def __post_init__(self) -> None:
@@ -55,11 +56,11 @@ class Work:
             self._witness = self._first_features()
         record = ModelRecord.of(self.model)
         record.name = record.signature = None  # a folder may lie elsewhere on another machine
-        self._recipe = digest(version("shiftguard"), record, self.task.depends_on(self.pipeline))
+        self._recipe = digest(version("shiftguard"), record, self.task.depends_on(self.fitted))
 
     def turns(self, rank: int, ranks: int) -> Iterator[tuple[list[Batch], Done | None]]:
         """A batch for each rank, and the result for our own."""
-        groups = in_groups(self.source.batches(self.batch_size), ranks)
+        groups = in_groups(islice(self.source.batches(self.batch_size), self.skipped, None), ranks)
         begun = ((x, self._begin(x[rank]) if rank < len(x) else None) for x in groups)
         for group, finish in prefetch(begun):
             if finish is None:
@@ -74,21 +75,21 @@ class Work:
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[bytes, bool]]:
         """Reads and decodes, ahead of the model. Returns the rest of the work."""
-        preprocess, prepared, key = self.model.preprocess, None, ""
+        modality, prepared, key = self.model.modality, None, ""
         if self.folder:
-            if isinstance(preprocess, UserFunction):  # code again: what counts is its output
-                prepared = prepare(batch, preprocess)
+            if modality.user_code:  # code again: what counts is its output
+                prepared = prepare(batch, modality)
             output = prepared and (prepared.inputs, prepared.errors)
             key = digest(self._recipe, self._describe(batch, _content), output)
             blob = None if self.folder.was_empty else self.folder.read(key)
             if blob and self._is_of_this_model(blob):
                 return lambda: (blob, True)
-        decoded = prepared or prepare(batch, preprocess)
+        decoded = prepared or prepare(batch, modality)
         return lambda: (self._compute(decoded, key), False)
 
     def _compute(self, prepared: Prepared, key: str) -> bytes:
         with plain_tensors():
-            shard = self.task.run(self.model, self.pipeline, prepared)
+            shard = self.task.run(self.model, self.fitted, prepared)
         blob = Shard(shard.tensors | {"witness": self._witness}, shard.notes).to_bytes()
         if self.folder:
             self.folder.write(key, blob)
@@ -97,7 +98,7 @@ class Work:
     def _first_features(self) -> Tensor:
         """This also traces the model, on every rank with the rows that one process would use."""
         for batch in self.source.batches(self.batch_size):
-            if (inputs := prepare(batch, self.model.preprocess).inputs) is not None:
+            if (inputs := prepare(batch, self.model.modality).inputs) is not None:
                 self.model.trace(inputs)
                 signals = self.model(inputs[torch.arange(min(2, len(inputs)))])
                 return signals.features.cpu().nan_to_num(0, 0, 0)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from shiftguard.stats.ranks import auroc
+from shiftguard.core.stats.ranks import auroc
 
 
 def accuracy(correct: Tensor) -> float:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.adapters.terms import class_vectors
+from shiftguard.adapters._shared.terms import class_vectors
+from shiftguard.core import plain_tensors
 from shiftguard.data import open_data
 from shiftguard.data.labels import UNLABELLED
 from shiftguard.errors import require
 from shiftguard.evaluation.accuracy import accuracy
-from shiftguard.extraction import Extraction, default_batch_size, extracted_batches
-from shiftguard.fitting import warn_of_skipped
+from shiftguard.guard.extraction import Extraction, extracted_batches
 from shiftguard.models.loading import ModelLike, load_model
-from shiftguard.signals import plain_tensors
 
 
 class Features(NamedTuple):
@@ -31,17 +30,18 @@ class Features(NamedTuple):
 
 def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
     """Of every labelled, usable row, in the data's order. The options are `Guard`'s for a model."""
-    tapped, extraction = load_model(model, **options), Extraction()
+    tapped = load_model(model, **options)
     source = open_data(data, tapped.modality)
     with plain_tensors():
-        batches = extracted_batches(tapped, source, (), default_batch_size(tapped))
-        rows = extraction.add(source, batches, wants_labels=lambda: True)
-    warn_of_skipped(extraction)
+        batches = extracted_batches(tapped, source, (), tapped.modality.batch_size)
+        extraction = Extraction.of(batches, labelled=True)
     require(extraction.labels.present(), f"There are no usable, labelled rows in {source.name}.")
     head = tapped.softmax_head("This diagnostic")
     labels = extraction.labels.indices(tapped.classes or ())
     labelled = labels != UNLABELLED
-    features = torch.cat([chunk.features for chunk in extraction.store.chunks(rows[labelled])])
+    features = torch.cat(
+        [chunk.features for chunk in extraction.store.chunks(extraction.rows[labelled])]
+    )
     # Copies, since further training would change the model's own.
     weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
     return Features(features, labels[labelled], weight, bias)

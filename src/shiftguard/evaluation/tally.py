@@ -4,7 +4,7 @@ import heapq
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shiftguard.verdict import Verdict
+from shiftguard.guard.verdict import Verdict
 
 KEPT_ROWS = 24
 

@@ -1,9 +1,6 @@
 """Everything that knows about timm, transformers and the user's own modules."""
 
-from shiftguard.models.head import Head
-from shiftguard.models.inputs import Inputs
 from shiftguard.models.loading import load_model
-from shiftguard.models.tap import Need, Run
-from shiftguard.models.tapped import TappedModel
+from shiftguard.models.tapped import Need, Run, TappedModel
 
-__all__ = ["Head", "Inputs", "Need", "Run", "TappedModel", "load_model"]
+__all__ = ["Need", "Run", "TappedModel", "load_model"]

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from shiftguard.core import Column, Ragged, widen
 from shiftguard.errors import ShiftguardError, UnsoundError, first_line, require
-from shiftguard.models.tap import Need, Run, recording
-from shiftguard.models.tapped import TappedModel
+from shiftguard.models.tapped import Need, Run, TappedModel
 from shiftguard.models.tokens import states_of
-from shiftguard.signals import Column, Ragged, widen
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -69,7 +68,7 @@ def write(run: Run, max_tokens: int, path: str | None = None, seeds: Sequence[in
         prompts, owner = _left_padded(copies * _token_ids(run), positions - max_tokens)
     chooser, end = _Chooser(seeds), settings.eos_token_id
     ends = torch.tensor([] if end is None else end, dtype=torch.int64).flatten()
-    with recording(module, [] if path is None else [path]) as calls:
+    with run.model.taps.recording([] if path is None else [path]) as (module, calls):
         try:
             ids = module.generate(
                 **prompts,

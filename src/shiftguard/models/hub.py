@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from shiftguard.data.labels import imagenet_classes
 from shiftguard.errors import ShiftguardError, first_line, require
+from shiftguard.modalities import Modality
+from shiftguard.modalities.image.imagenet import imagenet_classes
+from shiftguard.modalities.image.preprocessing import HubProcessor, TimmTransform, as_recipe
+from shiftguard.modalities.text.tokenizer import as_tokenizer
 from shiftguard.models.pooling import Pooling
-from shiftguard.models.preprocessing import Preprocess
-from shiftguard.models.text import as_tokenizer
-from shiftguard.models.vision import HubProcessor, TimmTransform, as_recipe
 
 _POOLING_MODES: dict[str, Any] = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 
@@ -73,7 +73,7 @@ def path_of(module: nn.Module, part: nn.Module) -> str:
     return path
 
 
-def own_preprocessing(module: Any) -> Preprocess | None:
+def own_preprocessing(module: Any) -> Modality | None:
     if hasattr(module, "pretrained_cfg"):
         from timm.data import create_transform, resolve_model_data_config
 

@@ -11,16 +11,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from shiftguard.core import plain_tensors
+from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, first_line, require
+from shiftguard.modalities import Modality, Vectors
+from shiftguard.modalities.image.preprocessing import ImageFunction, ImageRecipe, as_recipe
+from shiftguard.modalities.text.tokenizer import TextFunction, as_tokenizer
 from shiftguard.models import hub
+from shiftguard.models.accelerate.quick_linear import quicken
 from shiftguard.models.copies import structural_copy
-from shiftguard.models.head import Task
-from shiftguard.models.preprocessing import Preprocess
-from shiftguard.models.quick_linear import quicken
 from shiftguard.models.tapped import TappedModel
-from shiftguard.models.text import TextFunction, as_tokenizer
-from shiftguard.models.vision import ImageFunction, ImageRecipe, as_recipe
-from shiftguard.signals import plain_tensors
 
 ModelLike = str | os.PathLike[str] | nn.Module
 DeviceLike = str | torch.device | None
@@ -76,9 +76,8 @@ def load_model(
             "has. Leave it out for this model.",
         )
         preprocess = replace(preprocess, draft=True)
-    if head == "probe":
-        return TappedModel(module, name, preprocess, **described).with_probe(None, None)
-    return TappedModel(module, name, preprocess, head_path=head, **described)
+    tapped = TappedModel(module, name, preprocess or Vectors(), **described)
+    return tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -96,8 +95,8 @@ def _moved(module: nn.Module, device: DeviceLike) -> nn.Module:
         ) from error
 
 
-def _preprocess(given: Any, module: nn.Module) -> Preprocess:
-    if isinstance(given, Preprocess):
+def _preprocess(given: Any, module: nn.Module) -> Modality:
+    if isinstance(given, Modality):
         return given
     if hasattr(given, "model_max_length"):
         return as_tokenizer(given, getattr(module, "config", None))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core import widen
 from shiftguard.parts import Part
-from shiftguard.signals import widen
 
 
-class Pooling(Part):
+class Pooling(Part, tag="pooling"):
     mode: Literal["pooler", "cls", "mean", "max", "last"]
     normalise: bool = False
 

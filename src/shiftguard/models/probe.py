@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from shiftguard.models.head import Head
+from shiftguard.core import Head
 
 # Features are scaled to this length, so that the penalty means the same for every model.
 _LENGTH = 10.0

@@ -2,13 +2,14 @@
 
 from typing import Any, Self
 
+from shiftguard.core import Head
+from shiftguard.core.head import Task
 from shiftguard.errors import require
+from shiftguard.modalities import Modality
 from shiftguard.models.copies import fingerprint
-from shiftguard.models.discovery import HeadSite
-from shiftguard.models.head import Head, Task
+from shiftguard.models.heads import HeadSite
 from shiftguard.models.loading import DeviceLike, ModelLike, load_model
 from shiftguard.models.pooling import Pooling
-from shiftguard.models.preprocessing import Preprocess, UserFunction
 from shiftguard.models.tapped import TappedModel
 from shiftguard.parts import Part
 
@@ -18,10 +19,10 @@ _RESTORED = (
 )
 
 
-class ModelRecord(Part):
+class ModelRecord(Part, tag="model"):
     fingerprint: str
     name: str | None
-    preprocess: Preprocess | None
+    preprocess: Modality | None
     site: HeadSite | None
     class_names: list[str] | None
     task: Task | None
@@ -35,7 +36,7 @@ class ModelRecord(Part):
 
     @classmethod
     def of(cls, model: TappedModel) -> Self:
-        preprocess = None if isinstance(model.preprocess, UserFunction) else model.preprocess
+        preprocess = None if model.modality.user_code else model.modality
         restored = {name: getattr(model, name) for name in _RESTORED}
         return cls(fingerprint(model.module), model.name, preprocess, model.site, **restored)
 

@@ -1,20 +1,15 @@
-"""Recording what goes in and out of layers, separately for each call and thread."""
+"""Recording what goes in and out of layers, separately for each call."""
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shiftguard.errors import ShiftguardError
-from shiftguard.models.inputs import Inputs
-from shiftguard.signals import Column, Signals
-
-if TYPE_CHECKING:
-    from shiftguard.models.tapped import TappedModel
+from shiftguard.core import Inputs
+from shiftguard.errors import ShiftguardError, first_line
+from shiftguard.models.copies import structural_copy
 
 
 class Call(NamedTuple):
@@ -25,72 +20,72 @@ class Call(NamedTuple):
 Calls = dict[str, list[Call]]  # by module path, in the order of each layer's first call
 
 
-@dataclass(frozen=True)
-class Run:
-    """One pass of the model over a few rows or windows."""
+class _Tap:
+    """A module that serves one call at a time. Its hooks stay, so that a compiler can trace it."""
 
-    model: "TappedModel"
-    inputs: Inputs
-    output: Any
-    calls: Calls
-    signals: Signals
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.hooked: set[str] = set()
+        self.recording: tuple[Collection[str], Collection[str], Calls] = ((), (), {})
 
-
-@dataclass(frozen=True)
-class Need:
-    """Something that a method wants in `Signals.extras`. Equal needs are gathered once."""
-
-    gradients: ClassVar[bool] = False  # the pass keeps a graph from the recorded layers on
-    uses_logits: ClassVar[bool] = False  # so a probe must be fitted before it is gathered
-
-    def recorded_layers(self) -> tuple[str, ...]:
-        return ()
-
-    def read(self, run: Run) -> Mapping[str, Column]:
-        """Over the windows of a long text, tensors are averaged and ragged columns joined."""
-        raise NotImplementedError
+    def record(self, path: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        paths, with_gradients, calls = self.recording
+        if path not in paths:
+            return None
+        if path in with_gradients and not output.requires_grad:
+            output = output.detach().requires_grad_()
+        calls.setdefault(path, []).append(Call((*args, *kwargs.values())[0], output))
+        # An in-place activation would overwrite what was recorded.
+        return output.clone() if isinstance(output, Tensor) else None
 
 
-@dataclass
-class _Recording:
-    paths: frozenset[str]
-    with_gradients: frozenset[str]
-    calls: Calls = field(default_factory=dict)
+class Taps:
+    """Runs a module. Calls that overlap each get a structural copy, so they share nothing.
 
+    With `in_place`, it runs the module itself, for an adapter that changes it under a lock.
+    """
 
-_current = threading.local()
-_installing = threading.Lock()
+    def __init__(self, module: nn.Module, in_place: bool = False) -> None:
+        self.module, self.in_place = module, in_place
+        self._idle = [_Tap(module)] if in_place else []
 
+    def __reduce__(self) -> Any:
+        return Taps, (self.module, self.in_place)
 
-@contextmanager
-def recording(
-    module: nn.Module, paths: Iterable[str], with_gradients: Iterable[str] = ()
-) -> Iterator[Calls]:
-    """Only for our own copy of a model: the hooks stay, and do nothing outside this block."""
-    record = _Recording(frozenset(paths), frozenset(with_gradients))
-    with _installing:
-        for path in record.paths:
-            layer = submodule(module, path)
-            if not any(getattr(h, "func", None) is _record for h in layer._forward_hooks.values()):
-                layer.register_forward_hook(partial(_record, path), with_kwargs=True)
-    outer, _current.recording = getattr(_current, "recording", None), record
-    try:
-        yield record.calls
-    finally:
-        _current.recording = outer
+    @contextmanager
+    def recording(
+        self, paths: Collection[str], with_gradients: Collection[str] = ()
+    ) -> Iterator[tuple[nn.Module, Calls]]:
+        try:
+            tap = self._idle.pop()
+        except IndexError:
+            tap = _Tap(structural_copy(self.module))
+        calls: Calls = {}
+        try:
+            for path in paths:
+                if path not in tap.hooked:
+                    hook = partial(tap.record, path)
+                    submodule(tap.module, path).register_forward_hook(hook, with_kwargs=True)
+                    tap.hooked.add(path)
+            tap.recording = paths, with_gradients, calls
+            yield tap.module, calls
+        finally:
+            tap.recording = (), (), {}
+            self._idle.append(tap)
 
-
-def _record(
-    path: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> Any:
-    record: _Recording | None = getattr(_current, "recording", None)
-    if record is None or path not in record.paths:
-        return None
-    if path in record.with_gradients and not output.requires_grad:
-        output = output.detach().requires_grad_()
-    record.calls.setdefault(path, []).append(Call(next(iter((*args, *kwargs.values()))), output))
-    # An in-place activation would overwrite what was recorded.
-    return output.clone() if isinstance(output, Tensor) else None
+    def call(
+        self, entry: str, inputs: Inputs, paths: Collection[str], traced: Collection[str] = ()
+    ) -> tuple[Any, Calls]:
+        """The output of the submodule `entry`. A graph is kept from the `traced` layers on."""
+        with self.recording(paths, traced) as (module, calls):
+            try:
+                return module.get_submodule(entry)(*inputs.args, **inputs.kwargs), calls
+            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+                raise ShiftguardError(
+                    f"The model failed on {str(inputs.main.dtype).removeprefix('torch.')} inputs "
+                    f"of shape {tuple(inputs.main.shape)}: {first_line(error)}. "
+                    "Check the data and the preprocessing."
+                ) from error
 
 
 def submodule(module: nn.Module, path: str) -> nn.Module:

@@ -1,35 +1,58 @@
-"""Our own copy of the user's model: inputs in, `Signals` out."""
+"""Running our own copy of the user's model: inputs in, `Signals` out."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from shiftguard.data import Modality
-from shiftguard.errors import ShiftguardError, UnsoundError, first_line, require
-from shiftguard.models import pieces
+from shiftguard.core import Column, Head, Inputs, Signals, widen
+from shiftguard.core.head import Task
+from shiftguard.errors import UnsoundError, require
+from shiftguard.modalities import Modality
+from shiftguard.modalities.text.windows import merge_windows
+from shiftguard.models.accelerate.folding import fast_twin
 from shiftguard.models.copies import structural_copy
-from shiftguard.models.discovery import HeadSite, could_be_head, find_head, main_output
-from shiftguard.models.folding import folded, is_foldable
-from shiftguard.models.head import Head, Task
-from shiftguard.models.inputs import Inputs
+from shiftguard.models.heads import HeadSite, find_head, main_output
 from shiftguard.models.pooling import Pooling
-from shiftguard.models.preprocessing import Preprocess
-from shiftguard.models.tap import Calls, Need, Run, recording, submodule
-from shiftguard.signals import Signals, widen
+from shiftguard.models.tap import Calls, Taps
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass of the model over a few rows or windows."""
+
+    model: "TappedModel"
+    inputs: Inputs
+    output: Any
+    calls: Calls
+    signals: Signals
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that a method wants in `Signals.extras`. Equal needs are gathered once."""
+
+    gradients: ClassVar[bool] = False  # the pass keeps a graph from the recorded layers on
+    uses_logits: ClassVar[bool] = False  # so a probe must be fitted before it is gathered
+
+    def recorded_layers(self) -> tuple[str, ...]:
+        return ()
+
+    def read(self, run: Run) -> Mapping[str, Column]:
+        """Over the windows of a long text, tensors are averaged and ragged columns joined."""
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
 class TappedModel:
     module: nn.Module  # a structural copy
-    name: str | None = None  # what it can be loaded by
-    preprocess: Preprocess | None = None
+    name: str | None  # what it can be loaded by
+    modality: Modality
     class_names: list[str] | None = None
     task: Task | None = None  # where the model declares that it has a head
     pooling: Pooling | None = None  # where it declares that it has none
@@ -44,9 +67,10 @@ class TappedModel:
     signature: dict[str, Any] | None = None
     site: HeadSite | None = None
     own_head: Head | None = None
-    twin: nn.Module | None = field(default=None, repr=False)
+    twin: Taps | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        self.taps = Taps(self.module)
         self._weights = [*self.module.parameters(), *self.module.buffers()]
         self._edits = self._count_edits()
         self.batch_norms = [x for x in self.module.modules() if isinstance(x, _BatchNorm)]
@@ -69,8 +93,15 @@ class TappedModel:
         return self.class_names
 
     @property
-    def modality(self) -> Modality:
-        return self.preprocess.modality if self.preprocess else None
+    def answers(self) -> list[str]:
+        """The columns of a verdict that the model gives."""
+        task = self.head.task if self.head else self.task or "classification"
+        chooses = ["label", "confidence"] if task == "classification" else []
+        return ["logits", *chooses] if self.classes else []
+
+    @property
+    def title(self) -> str:
+        return self.name or type(self.module).__name__
 
     @property
     def rows_interact(self) -> bool:
@@ -104,7 +135,9 @@ class TappedModel:
 
     def fork(self) -> Self:
         """A copy whose modules an adapter may change. It must clone what it writes to."""
-        return replace(self, module=structural_copy(self.module), twin=None)
+        fork = replace(self, module=structural_copy(self.module), twin=None)
+        fork.taps = Taps(fork.module, in_place=True)
+        return fork
 
     def require_unchanged(self) -> None:
         require(
@@ -122,8 +155,12 @@ class TappedModel:
         example = replace(inputs[torch.arange(min(2, len(inputs)))], keep_output=False)
         example = example.to(self.device, self.dtype)
         example = example.with_main(example.main.clone())
-        self.attach(self.site or self._find_site(example))
-        self.twin = None if inputs.keep_output else self._build_twin(example)
+        site = self.site
+        if site is None and (self.head_path is not None or not self.pooling):
+            site = find_head(self.module, self.entry, example, self.head_path, bool(self.task))
+        self.attach(site)
+        if not inputs.keep_output:
+            self.twin = fast_twin(self.module, self.entry, example, site.path if site else None)
         self.signature = example.signature()
         self.example = example
 
@@ -140,96 +177,39 @@ class TappedModel:
             f"There are {len(names or ())} class names for the model's {count} classes.",
         )
 
-    def _find_site(self, example: Inputs) -> HeadSite | None:
-        if self.pooling and self.head_path is None:
-            return None
-        scratch = structural_copy(self.module)  # keeps the many hooks off the copy that we run
-        paths = [path for path, layer in scratch.named_modules() if could_be_head(layer)]
-        if self.head_path is not None:
-            layer = submodule(scratch, self.head_path)
-            require(
-                could_be_head(layer),
-                f"head={self.head_path!r} is a {type(layer).__name__}. Name a Linear layer.",
-            )
-            paths = [self.head_path]
-        output, calls = self._call(scratch, example, paths)
-        site = find_head(calls, output)
-        if self.head_path is not None:
-            require(calls, f"head={self.head_path!r} is never called. Name the layer that is.")
-            return site or HeadSite(self.head_path)
-        require(
-            site or not self.task,
-            "No single linear layer produces this model's logits. Name the one to use with "
-            f"head= (--head); the last ones are {list(calls)[-3:]}.",
-        )
-        return site
-
-    def _build_twin(self, example: Inputs) -> nn.Module | None:
-        paths = [path for path, layer in self.module.named_modules() if is_foldable(layer)]
-        if len(paths) < 4 or not example.are_images:
-            return None
-        example = example.entries(slice(1))
-        expected = self.run(example).signals.features
-        calls = self._call(structural_copy(self.module), example, paths)[1]
-        rounding = max(1e-4, 8 * torch.finfo(self.dtype).eps)
-        for pack in (True, False):
-            # A model that reads a layer's weight cannot be packed, nor one with a `.view` folded.
-            with suppress(ShiftguardError, AttributeError):
-                twin = folded(self.module, calls, pack)
-                features = self.run(example, module=twin).signals.features
-                if (features - expected).norm() <= rounding * expected.norm():
-                    return twin
-        return None
-
     def __call__(self, inputs: Inputs, needs: Collection[Need] = ()) -> Signals:
-        """Keeps a graph if the caller has gradients switched on."""
+        """Keeps a graph if the caller has gradients switched on. A compiler can trace it."""
         self.trace(inputs)
         inputs = inputs.to(self.device, self.dtype)
-        plain = not torch.is_grad_enabled() and not any(x.recorded_layers() for x in needs)
-        whole = inputs.keep_output or self.rows_interact
-        parts, order = ([inputs], None) if whole else pieces.split(inputs)
-        module = self.twin if plain and not inputs.keep_output else None
-        signals = Signals.concatenate([self.gather(part, needs, module) for part in parts])
+        as_given = inputs.keep_output or torch.compiler.is_compiling()
+        hooked = torch.is_grad_enabled() or any(need.recorded_layers() for need in needs)
+        taps = None if as_given or hooked else self.twin
+        whole = as_given or self.rows_interact
+        parts, order = ([inputs], None) if whole else self.modality.split(inputs)
+        signals = Signals.concatenate([self._gather(part, needs, taps) for part in parts])
         if order is not None:
             signals = signals[order.argsort().to(self.device)]
-        return pieces.merge_windows(signals, inputs)
+        return merge_windows(signals, inputs)
 
-    def gather(
-        self, inputs: Inputs, needs: Collection[Need], module: nn.Module | None = None
-    ) -> Signals:
+    def _gather(self, inputs: Inputs, needs: Collection[Need], taps: Taps | None) -> Signals:
         """One call of the module, with what the needs read from it."""
-        run = self.run(inputs, needs, module)
+        run = self.run(inputs, needs, taps)
         if not needs:
             return run.signals
         extras = {name: column for need in needs for name, column in need.read(run).items()}
         signals = run.signals if torch.is_grad_enabled() else run.signals.map(Tensor.detach)
         return replace(signals, extras=extras, output=run.signals.output)
 
-    def run(
-        self, inputs: Inputs, needs: Collection[Need] = (), module: nn.Module | None = None
-    ) -> Run:
+    def run(self, inputs: Inputs, needs: Collection[Need] = (), taps: Taps | None = None) -> Run:
         """One call of the module, on inputs that are already on its device."""
         paths = [path for need in needs for path in need.recorded_layers()]
         traced = [path for need in needs if need.gradients for path in need.recorded_layers()]
         paths += [self.site.path] if self.site else []
         with torch.set_grad_enabled(torch.is_grad_enabled() or bool(traced)):
-            output, calls = self._call(module or self.module, inputs, paths, traced)
+            output, calls = (taps or self.taps).call(self.entry, inputs, paths, traced)
             features, logits = self._read(inputs, output, calls)
         signals = Signals(features, logits, output=output if inputs.keep_output else None)
         return Run(self, inputs, output, calls, signals)
-
-    def _call(
-        self, module: nn.Module, inputs: Inputs, paths: Sequence[str], traced: Sequence[str] = ()
-    ) -> tuple[Any, Calls]:
-        with recording(module, paths, traced) as calls:
-            try:
-                return module.get_submodule(self.entry)(*inputs.args, **inputs.kwargs), calls
-            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-                raise ShiftguardError(
-                    f"The model failed on {str(inputs.main.dtype).removeprefix('torch.')} inputs "
-                    f"of shape {tuple(inputs.main.shape)}: {first_line(error)}. "
-                    "Check the data and the preprocessing."
-                ) from error
 
     def _read(self, inputs: Inputs, output: Any, calls: Calls) -> tuple[Tensor, Tensor | None]:
         logits = None

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shiftguard.core import Column, Ragged
 from shiftguard.errors import UnsoundError, require
-from shiftguard.models.discovery import main_output
+from shiftguard.models.heads import main_output
 from shiftguard.models.hub import is_transformer, path_of, stack_of
-from shiftguard.models.tap import Need, Run, submodule
-from shiftguard.models.tapped import TappedModel
-from shiftguard.signals import Column, Ragged
+from shiftguard.models.tap import submodule
+from shiftguard.models.tapped import Need, Run, TappedModel
 
 Layer = int | str | None  # a block's index, a module's path, or None to let the model decide
 

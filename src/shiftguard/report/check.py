@@ -10,12 +10,12 @@ from shiftguard.calibration.threshold import Threshold
 from shiftguard.data import open_data
 from shiftguard.errors import require
 from shiftguard.evaluation.tally import Tally
-from shiftguard.guard import Guard
+from shiftguard.guard.guard import Guard
+from shiftguard.guard.verdict import Verdict
 from shiftguard.report.charts import HALF, Array, Axis, Chart
-from shiftguard.report.chronicle import ScoreSample, Timeline
-from shiftguard.report.gallery import exhibits
+from shiftguard.report.gallery import examples
 from shiftguard.report.page import render
-from shiftguard.verdict import Verdict
+from shiftguard.report.timeline import ScoreSample, Timeline
 
 _SHOWN_CLASSES = 10
 _BINS = 64
@@ -46,20 +46,21 @@ class CheckReport(Tally):
 
     def html(self) -> str:
         require(self.rows, "The report has no rows. Add the verdicts of guard.stream(data) first.")
-        guard, pipeline, scores = self._guard, self._guard.pipeline, self._scores.values()
-        threshold, drift = pipeline.threshold, guard.drift
+        guard, fitted, scores = self._guard, self._guard.fitted, self._scores.values()
+        threshold, drift = fitted.threshold, guard.drift
         since = None if drift is None or drift.since is None else drift.since - self._earlier_rows
         flagged = [row for row in self.most_unknown() if row.unknown]
         return render(
             "check.html",
             tally=self,
             data=self._title,
-            model=guard.model.name or type(guard.model.module).__name__,
-            pipeline=pipeline,
+            model=guard.model.title,
+            fitted=fitted,
+            adapter=guard.adapter,
             drift=drift,
             since=since,
             scores=_score_chart(scores, threshold) if threshold and len(scores) else None,
-            exhibits=exhibits(flagged or self.most_unknown()[:8], self._source),
+            examples=examples(flagged or self.most_unknown()[:8], self._source),
             classes=self._classes(),
             class_count=len(self._predicted),
             flags=self._flag_chart(since) if threshold else None,
@@ -81,7 +82,7 @@ class CheckReport(Tally):
 
     def _flag_chart(self, since: int | None) -> Chart:
         edges, shares = self._timeline.flagged_shares()
-        promised = self._guard.pipeline.promise.false_alarms
+        promised = self._guard.fitted.promise.false_alarms
         y = Axis.linear("Flagged", 0, min(1, max(shares.max(), 2 * promised)), ".0%")
         chart = self._stream_chart("The share of flagged inputs along the stream", y, since)
         chart.bars(edges, shares, "unknown pale")

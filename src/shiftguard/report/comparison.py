@@ -1,7 +1,7 @@
 """The report of `compare`."""
 
+from shiftguard.evaluation.compare.ranking import Comparison
 from shiftguard.evaluation.metrics import roc
-from shiftguard.evaluation.ranking import Comparison
 from shiftguard.report.charts import HALF, Axis, Chart, series
 from shiftguard.report.page import render
 

@@ -11,39 +11,39 @@ from PIL import Image
 from torch import Tensor
 
 from shiftguard.data import Source
-from shiftguard.data.images import decode
 from shiftguard.errors import ShiftguardError
 from shiftguard.evaluation.tally import Outlier
-from shiftguard.explanation import Token
+from shiftguard.modalities.image.decoding import decode
+from shiftguard.modalities.text.explanation import Token
 
 _SIDE = 224
 _CHARACTERS = 320
 
 
-class Piece(NamedTuple):
+class Span(NamedTuple):
     text: str
     weight: float = 0.0  # 1 for the token that raised the score most
 
 
-class Exhibit(NamedTuple):
+class Example(NamedTuple):
     row: Outlier
     name: str
     picture: str | None  # a data URL
     coarse: bool  # few pixels, which are shown as squares
-    pieces: list[Piece]
+    spans: list[Span]
 
 
-def exhibits(rows: Sequence[Outlier], source: Source) -> list[Exhibit]:
+def examples(rows: Sequence[Outlier], source: Source) -> list[Example]:
     pictures = _pictures({row.position for row in rows if row.text is None}, source)
 
-    def exhibit(row: Outlier) -> Exhibit:
+    def example(row: Outlier) -> Example:
         name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
         if picture := pictures.get(row.position):
             coarse = max(picture.size) <= 32
-            return Exhibit(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
-        return Exhibit(row, name, None, False, _pieces(row.text or "", row.explanation or []))
+            return Example(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
+        return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
 
-    return list(map(exhibit, rows))
+    return list(map(example, rows))
 
 
 def _pictures(positions: set[int], source: Source) -> dict[int, Image.Image | None]:
@@ -80,15 +80,15 @@ def _data_url(picture: Image.Image, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _pieces(text: str, tokens: Sequence[Token]) -> list[Piece]:
+def _spans(text: str, tokens: Sequence[Token]) -> list[Span]:
     """Of a long text, the stretch around its heaviest token."""
     heaviest = max(tokens, key=lambda token: token["weight"], default=None)
     centre = heaviest["start"] if heaviest else 0
     at = start = max(0, min(centre - _CHARACTERS // 3, len(text) - _CHARACTERS))
-    end, pieces = start + _CHARACTERS, [Piece("…" if start else "")]
+    end, spans = start + _CHARACTERS, [Span("…" if start else "")]
     for token in sorted(tokens, key=lambda token: token["start"]):
         if heaviest and at <= token["start"] < end:
             stop, weight = min(token["end"], end), token["weight"] / (heaviest["weight"] or 1)
-            pieces += [Piece(text[at : token["start"]]), Piece(text[token["start"] : stop], weight)]
+            spans += [Span(text[at : token["start"]]), Span(text[token["start"] : stop], weight)]
             at = stop
-    return [*pieces, Piece(text[at:end] + ("…" if end < len(text) else ""))]
+    return [*spans, Span(text[at:end] + ("…" if end < len(text) else ""))]

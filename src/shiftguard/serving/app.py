@@ -13,7 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from shiftguard.errors import ShiftguardError
-from shiftguard.guard import Guard
+from shiftguard.guard.guard import Guard
 from shiftguard.serving.listening import is_loopback
 from shiftguard.serving.requests import Limits, Reader
 from shiftguard.serving.service import Service

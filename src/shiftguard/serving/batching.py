@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from shiftguard.verdict import Verdict
+from shiftguard.guard.verdict import Verdict
 
 # Clients that were just answered are about to ask again. Waiting for them fills the next batch,
 # and may take this share of the last batch's time.

@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from shiftguard.verdict import Verdict
+from shiftguard.guard.verdict import Verdict
 
 
 class Metrics:

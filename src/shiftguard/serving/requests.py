@@ -1,22 +1,15 @@
 """From a request's body to rows for the guard. A string is never taken for a path or a URL."""
 
 import asyncio
-import base64
-import io
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-import numpy as np
 import pydantic
 from fastapi import HTTPException, Request
-from PIL import Image
 from starlette.requests import ClientDisconnect
 
-from shiftguard.data.images import FORMATS
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.models import TappedModel
-
-Field = Literal["texts", "images", "tensors"]
 
 
 @dataclass(frozen=True)
@@ -45,29 +38,25 @@ class Tensors(pydantic.BaseModel):
     tensors: Annotated[list[list[Any]], pydantic.FailFast()]
 
 
-_BODIES: dict[Field, type[pydantic.BaseModel]] = {
-    "texts": Texts,
-    "images": Images,
-    "tensors": Tensors,
-}
+_BODIES = {next(iter(body.model_fields)): body for body in (Texts, Images, Tensors)}
 
 
 class Reader:
     """A model takes one kind of input: texts, images, or tensors if it has no preprocessing."""
 
     def __init__(self, model: TappedModel, limits: Limits) -> None:
-        fields: dict[str | None, Field] = {"text": "texts", "image": "images", None: "tensors"}
-        self.field, self.limits = fields[model.modality], limits
-        self.tensor = (model.signature or {}).get("0")
+        self.modality, self.field, self.limits = model.modality, model.modality.plural, limits
+        self.takes_a_file = _BODIES[self.field] is Images
+        self.tensor = None if self.modality.example() else (model.signature or {}).get("0")
         require(
-            model.modality or (self.tensor and "float" in self.tensor["dtype"]),
+            self.modality.example() or (self.tensor and "float" in self.tensor["dtype"]),
             "This guard takes neither texts, images nor one floating-point tensor of a known "
             "shape. Fit it with preprocess=, a transform or a tokenizer.",
         )
 
     def openapi(self) -> dict[str, Any]:
         content = {"application/json": {"schema": _BODIES[self.field].model_json_schema()}}
-        if self.field == "images":
+        if self.takes_a_file:
             content["image/*"] = {"schema": {"type": "string", "format": "binary"}}
         return {"requestBody": {"required": True, "content": content}}
 
@@ -75,19 +64,14 @@ class Reader:
         # Forms and plain text are left out: any web page could post those to a local server.
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         is_file = media.startswith("image/") or media == "application/octet-stream"
-        if self.field == "images" and is_file:
-            return self._small_enough([await self._body(request)])
+        if self.takes_a_file and is_file:
+            return self._within_limits([await self._body(request)])
         if media != "application/json":
-            files = ", or one image as image/*" if self.field == "images" else ""
+            files = ", or one image as image/*" if self.takes_a_file else ""
             raise HTTPException(415, f"Send {self._example} as application/json{files}.")
         items = self._items(await self._body(request))
         _at_most(len(items), self.limits.rows, "rows")
-        if self.field == "texts":
-            _at_most(sum(map(len, items)), self.limits.characters, "characters")
-            return items
-        if self.field == "images":
-            return self._small_enough(list(map(_from_base64, items)))
-        return list(map(self._array, items))
+        return self._within_limits(list(map(self.modality.from_json, items)))
 
     @property
     def _example(self) -> str:
@@ -115,40 +99,14 @@ class Reader:
             raise ShiftguardError(f"{place}: {first['msg']}. Send {self._example}.") from None
         return items
 
-    def _small_enough(self, files: list[bytes]) -> list[bytes]:
-        _at_most(sum(map(_pixel_count, files)), self.limits.pixels, "pixels")
-        return files
-
-    def _array(self, values: list[Any]) -> np.ndarray:
-        assert self.tensor is not None
-        expected = f"Each tensor must be numbers in the shape {self.tensor['shape']}."
-        try:
-            array = np.array(values, dtype=np.float64)
-        except (ValueError, TypeError, OverflowError):
-            raise ShiftguardError(expected) from None
-        require(list(array.shape) == self.tensor["shape"], expected)
-        return array
-
-
-def _pixel_count(file: bytes) -> int:
-    """From the header alone."""
-    try:
-        with Image.open(io.BytesIO(file), formats=FORMATS) as image:
-            return image.width * image.height
-    except Image.DecompressionBombError:
-        raise HTTPException(413, "An image has too many pixels. Send a smaller one.") from None
-    except Exception:  # the guard gives this row an error that says why
-        return 0
-
-
-def _from_base64(text: str) -> bytes:
-    encoded = text.partition(",")[2] if text.startswith("data:") else text
-    try:
-        return base64.b64decode(encoded.replace("\n", "").replace("\r", ""), validate=True)
-    except ValueError:
-        raise ShiftguardError(
-            "Each image must be a file's bytes in base64. Paths and URLs are never opened."
-        ) from None
+    def _within_limits(self, rows: list[Any]) -> list[Any]:
+        unit, shape = self.modality.unit, self.tensor and self.tensor["shape"]
+        _at_most(sum(map(self.modality.size, rows)), getattr(self.limits, unit), unit)
+        require(
+            not shape or all(list(row.shape) == shape for row in rows),
+            f"Each tensor must be numbers in the shape {shape}.",
+        )
+        return rows
 
 
 def _at_most(count: int, limit: int, unit: str) -> None:

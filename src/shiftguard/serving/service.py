@@ -8,20 +8,21 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from shiftguard.guard import Guard
-from shiftguard.records import as_json, json_records
+from shiftguard.guard.guard import Guard
+from shiftguard.guard.records import as_json, json_records
+from shiftguard.guard.verdict import Verdict
 from shiftguard.serving.batching import Batcher
 from shiftguard.serving.metrics import Metrics
 from shiftguard.serving.state import StateFolder
-from shiftguard.verdict import Verdict
 
 
 class Service:
     def __init__(self, guard: Guard, queue_limit: int, state: StateFolder | None) -> None:
-        self._guard, self._queue_limit, self._state = guard, queue_limit, state
+        self._guard = state.guard if state else guard
+        self._queue_limit, self._state = queue_limit, state
         self._queue = 0
         self._lock = threading.Lock()  # keeps a reset out of a batch or a save
-        self._batcher = Batcher(self._judge, guard.pipeline.batch_size, self._save)
+        self._batcher = Batcher(self._judge, guard.fitted.batch_size, self._save)
         self.metrics = Metrics(lambda: self._queue)
         self.drift: dict[str, Any] | None = None  # as of the last batch
         self._note_drift()

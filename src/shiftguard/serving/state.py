@@ -6,36 +6,26 @@ from pathlib import Path
 
 import filelock
 
-from shiftguard import saving
-from shiftguard.adapters import Adapter
-from shiftguard.calibration.drift import DriftMonitor
-from shiftguard.digests import digest
+from shiftguard.core import plain_tensors
 from shiftguard.errors import ShiftguardError
-from shiftguard.guard import Guard
-from shiftguard.parts import Part
-from shiftguard.signals import plain_tensors
+from shiftguard.guard import saving
+from shiftguard.guard.guard import Guard
+from shiftguard.guard.stream import Stream
 
 SAVE_SECONDS = 5.0
 _SAVING_SHARE = 0.02  # of the time at most, for adapters that hold a copy of the weights
 
 
-class StreamState(Part):
-    """The fields of a pipeline that a stream changes."""
-
-    adapter: Adapter | None
-    drift: DriftMonitor | None
-    calibrated_revision: int | None
-
-
 class StateFolder:
     """Each guard has a subfolder named by its digest, so that a refitted one starts afresh.
 
-    Make it before the guard's first call, and never save while the guard runs.
+    Make it before the guard's first call. Its own `guard` goes on with the saved stream, and must
+    not run during a `save`.
     """
 
     def __init__(self, folder: Path, guard: Guard) -> None:
-        self._guard, self._unsaved, self._due = guard, False, 0.0
-        self.path = folder / digest(guard.pipeline)[:16]
+        self._unsaved, self._due = False, 0.0
+        self.path = folder / guard.stream_name
         self._lock = filelock.FileLock(self.path.with_suffix(".lock"), thread_local=False)
         try:
             self._lock.acquire(blocking=False)
@@ -46,19 +36,16 @@ class StateFolder:
                 f"Cannot keep the stream's state in {folder}: {reason}. Name another with --state."
             ) from error
         self.resumed = (self.path / saving.MANIFEST).exists()
-        if self.resumed:
-            self._restore()
+        self.guard = guard.with_stream(self._saved(guard)) if self.resumed else guard
 
-    def _restore(self) -> None:
+    def _saved(self, guard: Guard) -> Stream:
         try:
             with plain_tensors():
-                state = saving.read(self.path, StreamState).to(self._guard.model.device)
+                return saving.read(self.path, Stream).to(guard.model.device)
         except ShiftguardError as error:
             raise ShiftguardError(
                 f"The stream's state is damaged. Delete {self.path} to start afresh."
             ) from error
-        for name in state.fields():
-            setattr(self._guard.pipeline, name, getattr(state, name))
 
     def changed(self) -> None:
         self._unsaved = True
@@ -67,9 +54,8 @@ class StateFolder:
         started = time.monotonic()
         if not self._unsaved or not (now or started >= self._due):
             return
-        fields = (getattr(self._guard.pipeline, name) for name in StreamState.fields())
         try:
-            saving.write(self.path, StreamState(*fields))
+            saving.write(self.path, self.guard.state)
             self._unsaved = False
         except (ShiftguardError, OSError) as error:  # a full disk should not stop the verdicts
             logging.getLogger("shiftguard").error("The stream's state was not saved. %s", error)

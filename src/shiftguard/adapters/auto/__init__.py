@@ -1,0 +1,1 @@
+"""The adapter that is safe to leave on."""

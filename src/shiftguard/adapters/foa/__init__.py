@@ -1,0 +1,1 @@
+"""FOA: prompts that are searched without gradients."""

@@ -1,0 +1,1 @@
+"""AP-OOD: attention pooling over token states."""

@@ -1,0 +1,194 @@
+"""AP-OOD: attention pooling for out-of-distribution detection (arXiv 2602.06031).
+
+Each head pools a row's tokens by attention, and d is the mean squared distance of the results
+from those of the whole normal corpus (attention_heads.py). The recipe "paper" trains random
+queries on the raw states, and s = d − R, or d with outliers. It was made for 100,000 texts.
+
+The recipe "whitened" suits far fewer. It whitens the tokens and joins up to three views:
+  - heads whose queries are the Mahalanobis directions, whose d is that distance as β → 0;
+  - with outliers, heads trained on the paper's semi-supervised loss;
+  - the oddest span of a few tokens.
+With z the log of a view, less its median and over its interquartile range on normal rows that
+were kept aside, s = LSE(z_heads, 2·z_trained, asinh 8(z_span − 1)).
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import torch
+from torch import Tensor
+
+from shiftguard.core import Ragged, Reference, Signals
+from shiftguard.detectors._shared.tokens import TokenDetector
+from shiftguard.detectors.ap_ood.heads import AttentionHeads
+from shiftguard.detectors.ap_ood.training import Recipe, batches, train
+from shiftguard.detectors.ap_ood.whitening import OddestSpan, TokenWhitening, mahalanobis_queries
+from shiftguard.errors import UnsoundError, require
+from shiftguard.parts import Count, Positive, fitted
+
+Whole = Annotated[int, pydantic.Field(ge=0)]
+SpanSize = Annotated[int, pydantic.Field(ge=0, le=64)]
+
+# The paper's settings for summarisation, by side and by whether there are outliers.
+_PUBLISHED = {
+    ("input", False): Recipe(0.25, 4, 1000, 512, 0.01, 1.0),
+    ("input", True): Recipe(1.0, 4, 1000, 512, 0.01, 1.0),
+    ("output", False): Recipe(0.5, 16, 1000, 512, 0.01, 1.0),
+    ("output", True): Recipe(2.0, 16, 1000, 512, 0.01, 10.0),
+}
+_UNTRAINED = Recipe(
+    beta=0.1, queries=1, steps=0, batch_size=32, learning_rate=3e-3, outlier_weight=1
+)
+# Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
+_HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (8.0, 1.0)
+_TINY = 1e-30
+
+
+class APOOD(TokenDetector):
+    """Options left at None take the recipe's values, which docs/text.md lists."""
+
+    name = "ap-ood"
+    recipe: Literal["whitened", "paper"] = "whitened"
+    span: SpanSize | None = None  # tokens; 0 leaves this view out
+    heads: Count | None = None
+    beta: Positive | None = None
+    queries: Count | None = None  # of each head
+    steps: Whole | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+    outlier_weight: Positive | None = None  # λ
+
+    whitening: TokenWhitening | None = fitted()
+    views: list[AttentionHeads | OddestSpan] = fitted()
+    slopes: Tensor = fitted()  # [views]
+    offsets: Tensor = fitted()  # [views]
+
+    @classmethod
+    def paper(cls, **options: Any) -> Self:
+        return cls(recipe="paper", **options)
+
+    def fit(self, data: Reference) -> Self:
+        if len(data) < 4:
+            raise UnsoundError(f"ap-ood needs 4 rows to fit on, and has {len(data)}. Add data.")
+        self.whitening = None
+        token = next(self.source.groups(data.first)).values[0]
+        if self.recipe == "paper":
+            self._fit_published(data, token)
+        else:
+            self._fit_whitened(data, token)
+        return self
+
+    def _fit_published(self, data: Reference, token: Tensor) -> None:
+        recipe = self._chosen(_PUBLISHED[self.side, bool(data.outliers)])
+        shape = (self.heads or max(1, len(token) // recipe.queries), recipe.queries, len(token))
+        queries = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(token)
+        queries /= len(token) ** 0.5 if data.outliers else 1
+        heads = self._trained(queries, recipe, data, data.outliers)
+        self.views, self.slopes = [heads], token.new_ones(1)
+        self.offsets = token.new_zeros(1) if data.outliers else -heads.regulariser()[None]
+
+    def _fit_whitened(self, data: Reference, token: Tensor) -> None:
+        is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
+        aside, rest = data[is_aside], data[~is_aside]
+        unit_mean = self.side == "input" and self.layer is None and _has_unit_features(data)
+        self.whitening = TokenWhitening.of(self.source.corpus(rest), unit_mean, token.dtype)
+        self.views, weights = [self._unsupervised_heads(rest, token)], [_HEADS]
+        if data.outliers:
+            self.views.append(self._semi_supervised_heads(rest, data.outliers, token))
+            weights.append(_TRAINED_HEADS)
+        # In a sentence encoder's last layer every token describes the whole text, and nobody can
+        # plant a span in what a model writes.
+        usual_span = 0 if unit_mean or self.side == "output" else 4
+        if span := (usual_span if self.span is None else self.span):
+            self.views.append(OddestSpan(span))
+            weights.append(_SPAN)
+        logs = torch.cat([*map(self._distances, self._corpus(aside))]).clamp_min(_TINY).log()
+        low, median, high = logs.quantile(logs.new_tensor([0.25, 0.5, 0.75]), dim=0)
+        slope, threshold = logs.new_tensor(weights).T
+        self.slopes = slope / (high - low).clamp_min(1e-3)
+        self.offsets = -self.slopes * median - slope * threshold
+
+    def _unsupervised_heads(self, normal: Reference, token: Tensor) -> AttentionHeads:
+        # With outliers, the options are those of the heads that learn from them.
+        recipe = _UNTRAINED if normal.outliers else self._chosen(_UNTRAINED)
+        count = (not normal.outliers and self.heads) or len(token) // recipe.queries
+        directions = mahalanobis_queries(self._corpus(normal)).to(token)
+        return self._trained(_dealt(directions, count, recipe.queries), recipe, normal, None)
+
+    def _semi_supervised_heads(
+        self, normal: Reference, outliers: Reference, token: Tensor
+    ) -> AttentionHeads:
+        steps = min(1000, max(50, len(outliers) // 2))
+        recipe = self._chosen(_UNTRAINED._replace(beta=0.5, steps=steps))
+        count = self.heads or len(token) // (2 * recipe.queries)
+        axes = torch.eye(len(token)).to(token)
+        return self._trained(_dealt(axes, count, recipe.queries), recipe, normal, outliers)
+
+    def _chosen(self, defaults: Recipe) -> Recipe:
+        given = {name: getattr(self, name) for name in Recipe._fields}
+        return defaults._replace(**{name: x for name, x in given.items() if x is not None})
+
+    def _trained(
+        self, queries: Tensor, recipe: Recipe, normal: Reference, outliers: Reference | None
+    ) -> AttentionHeads:
+        heads = AttentionHeads(queries, recipe.beta)
+        if recipe.steps:
+            unknown = batches(outliers, self._corpus, recipe.batch_size) if outliers else None
+            train(heads, batches(normal, self._corpus, recipe.batch_size), unknown, recipe)
+        heads.fit_prototype(self._corpus(normal))
+        return heads
+
+    def _corpus(self, data: Reference) -> Iterator[Ragged]:
+        return map(self._whitened, self.source.corpus(data))
+
+    def _whitened(self, tokens: Ragged) -> Ragged:
+        return self.whitening(tokens) if self.whitening else tokens
+
+    def _distances(self, tokens: Ragged) -> Tensor:
+        """[rows, views]"""
+        return torch.stack([view(tokens) for view in self.views], 1)
+
+    def _evidence(self, distances: Tensor) -> Tensor:
+        scaled = distances.clamp_min(_TINY).log() if self.whitening else distances
+        columns = (scaled * self.slopes + self.offsets).unbind(1)
+        # Normal texts have odd spans too, and these must not outrank a text that is odd throughout.
+        pairs = zip(self.views, columns, strict=True)
+        return torch.stack(
+            [x.asinh() if isinstance(view, OddestSpan) else x for view, x in pairs], 1
+        )
+
+    def forward(self, signals: Signals) -> Tensor:
+        distances = [self._distances(self._whitened(x)) for x in self.source.groups(signals)]
+        return self._evidence(torch.cat(distances)).logsumexp(1)
+
+    @property
+    def explains(self) -> bool:
+        return self.side == "input"
+
+    def explain(self, signals: Signals) -> Ragged:
+        """Each view's share of the score, dealt out to the tokens. A row's add up to 1."""
+        parts = []
+        for tokens in map(self._whitened, self.source.groups(signals)):
+            distances = self._distances(tokens)
+            shares = self._evidence(distances).softmax(1) / distances.clamp_min(_TINY)
+            by_view = torch.stack([view.contributions(tokens) for view in self.views], 1)
+            parts.append((by_view * shares[tokens.row]).sum(1))
+        return Ragged(torch.cat(parts), signals.ragged(self.source.key).lengths)
+
+
+def _has_unit_features(data: Reference) -> bool:
+    """As a sentence encoder has, whose token states mean something only up to their scale."""
+    lengths = data.sample(16).map(lambda signals: signals.features.norm(dim=1))
+    return bool((lengths - 1).abs().max() < 1e-4)
+
+
+def _dealt(directions: Tensor, heads: int, queries: int) -> Tensor:
+    """[heads, queries, width]: the first of the directions and, after them, their opposites."""
+    count, width = max(1, heads) * queries, len(directions)
+    require(
+        count <= 2 * width,
+        f"ap-ood: heads times queries is {count}, and tokens of width {width} allow {2 * width}. "
+        'Lower them, or pass recipe="paper".',
+    )
+    return torch.cat([directions, -directions])[:count].view(-1, queries, width).clone()

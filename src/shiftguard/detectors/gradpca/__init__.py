@@ -1,0 +1,1 @@
+"""GradPCA: PCA of class-mean gradients."""

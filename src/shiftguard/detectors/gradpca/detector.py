@@ -1,0 +1,112 @@
+"""GradPCA: how much of a gradient lies outside the class means' subspace (arXiv 2505.16017).
+
+    g = ∂f/∂θ        m_c = the mean of g over class c        U = principal axes of the m_c − m̄
+    s = 1 − ‖Uᵀ(g − m̄)‖² / ‖g − m̄‖²
+
+f is the top logit (the paper), the sum of the logits (the authors' code), or each logit in turn
+with the scores averaged (GradPCA-Vec). θ is the head, in closed form, or the given layers.
+"""
+
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from shiftguard.core import Reference, Signals
+from shiftguard.core.signals import in_steps
+from shiftguard.detectors.base import Detector
+from shiftguard.detectors.gradpca.layer_gradients import Aggregation, LayerGradients
+from shiftguard.detectors.gradpca.subspaces import ConfusionSubspace, ExplicitSubspace, class_means
+from shiftguard.errors import UnsoundError
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.tap import submodule
+from shiftguard.parts import Share, fitted
+
+MAX_MEAN_VALUES = 2**27  # classes × parameters, for inner layers
+_STEP_VALUES = 2**22
+
+
+class GradPCA(Detector):
+    name = "gradpca"
+    aggregation: Aggregation = "max"
+    layers: tuple[str, ...] = ()  # paths of Linear or Conv2d layers; none means the head
+    # The trace cut. By default the paper's 0.99, but 1 for the top logit on the head, whose
+    # spectrum is flat: a cut there would drop whole classes.
+    explained: Share | None = None
+
+    subspaces: list[ExplicitSubspace | ConfusionSubspace] = fitted()
+
+    def check(self, model: TappedModel) -> None:
+        classes = model.softmax_head(self.name).classes
+        parameters = sum(_weighted_layer(model, path).weight.numel() for path in self.layers)
+        values = classes ** (2 if self.aggregation == "vector" else 1) * parameters
+        if values > MAX_MEAN_VALUES:
+            raise UnsoundError(
+                f"gradpca on these layers would hold {values:,} class-mean values, and the limit "
+                f"is {MAX_MEAN_VALUES:,}. Choose smaller layers, or the head."
+            )
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        for path in self.layers:
+            _weighted_layer(model, path)
+        return (LayerGradients(self.layers, self.aggregation),) if self.layers else ()
+
+    def fit(self, data: Reference) -> Self:
+        if len(data.labels.unique()) < 2:
+            raise UnsoundError("gradpca needs rows of two classes or more. Choose mahalanobis++.")
+        if self.aggregation == "max" and not self.layers:
+            self.subspaces = [ConfusionSubspace.of(data, self.explained or 1.0)]
+            return self
+        dtype = data.first.features.dtype
+        means = class_means(self._gradient_chunks(data), data).unbind(1)
+        subspaces = [ExplicitSubspace.of(x, self.explained or 0.99, dtype) for x in means]
+        if subspaces[0].basis.shape[1] >= subspaces[0].basis.shape[0]:
+            raise UnsoundError("The class means span every direction. Lower gradpca's `explained`.")
+        self.subspaces = [*subspaces]
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        first = self.subspaces[0]
+        if isinstance(first, ConfusionSubspace):
+            step = _STEP_VALUES // first.cells[0].numel()
+            return in_steps(lambda some: first(some.features, some.z.argmax(1)), signals, step)
+
+        def score(some: Signals) -> Tensor:
+            pairs = zip(self.subspaces, self._gradients(some).unbind(1), strict=True)
+            return torch.stack([subspace(gradient) for subspace, gradient in pairs]).mean(0)
+
+        return in_steps(score, signals, _STEP_VALUES // (len(self.subspaces) * len(first.centre)))
+
+    def certify(self, score: Tensor, error: float) -> Tensor:
+        """Which scores prove that a row is unknown, if two assumptions hold.
+
+        The second moment of normal gradients must have exactly the fitted rank, and the fitted one
+        must be within `error` of it in spectral norm. Normal rows then score at most
+        (error / λ)², with λ the least kept eigenvalue (Davis and Kahan). Real gradients are only
+        roughly of low rank and `error` is unknown, so this is a diagnostic; a threshold from
+        held-out data is the guarantee. A lower score proves nothing.
+        """
+        least = min(subspace.least_variance for subspace in self.subspaces)
+        return score * least**2 > error**2
+
+    def _gradients(self, signals: Signals) -> Tensor:
+        """[rows, scalars, parameters]"""
+        if self.layers:
+            return LayerGradients(self.layers, self.aggregation).of(signals)
+        # On the head, the sum's gradient is h repeated, and each single logit's is h itself.
+        return signals.features[:, None]
+
+    def _gradient_chunks(self, data: Reference) -> Iterator[tuple[Tensor, Tensor]]:
+        step = max(1, _STEP_VALUES // self._gradients(data.first).numel())
+        for signals, labels in data.chunks():
+            for at in range(0, len(signals), step):
+                yield self._gradients(signals[at : at + step]), labels[at : at + step]
+
+
+def _weighted_layer(model: TappedModel, path: str) -> nn.Linear | nn.Conv2d:
+    layer = submodule(model.module, path)
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        return layer
+    kind = type(layer).__name__
+    raise UnsoundError(f"gradpca takes Linear and Conv2d layers, and {path!r} is a {kind}.")

@@ -1,0 +1,42 @@
+"""NNGuide."""
+
+from typing import Self
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from shiftguard.core import Reference, Signals
+from shiftguard.core.stats.neighbours import top_products
+from shiftguard.detectors._shared.bank import neighbour_count, unit_bank
+from shiftguard.detectors.base import Detector
+from shiftguard.errors import UnsoundError
+from shiftguard.parts import Count, fitted
+
+
+class NNGuide(Detector):
+    """Energy, guided by confident neighbours (Park, Jung and Teoh, arXiv 2309.14888).
+
+    s = −LSE(z) · the mean of the k largest LSE(z_i)·cos(h_i, h)
+    """
+
+    name = "nnguide"
+    k: Count | None = None  # by default a twentieth of a class, up to 10
+    bank_size: Count = 20_000
+
+    bank: Tensor = fitted()
+    neighbours: int = fitted()
+
+    def fit(self, data: Reference) -> Self:
+        confidence = data.sample(self.bank_size).map(lambda signals: signals.z.logsumexp(1))
+        if (confidence <= 0).float().mean() > 0.01:
+            raise UnsoundError(
+                "nnguide multiplies by the logits' log-sum-exp, which must be positive and is not "
+                "for this model. Choose knn."
+            )
+        self.bank = data.shared(unit_bank, self.bank_size) * confidence[:, None]
+        self.neighbours = neighbour_count(self.k, 10, data, self.bank)
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        guides = top_products(F.normalize(signals.features, dim=1), self.bank, self.neighbours)
+        return -signals.z.logsumexp(1) * guides.mean(1)

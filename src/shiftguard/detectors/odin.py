@@ -1,0 +1,49 @@
+"""ODIN."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shiftguard.core import Column, Signals
+from shiftguard.detectors._shared.perturbation import (
+    input_gradient,
+    require_continuous,
+    signals_after,
+)
+from shiftguard.detectors.base import Detector
+from shiftguard.detectors.msp import log_odds_against
+from shiftguard.models import Need, Run, TappedModel
+from shiftguard.parts import NonNegative, Positive
+
+
+@dataclass(frozen=True)
+class OdinLogits(Need):
+    uses_logits = True
+    temperature: float
+    epsilon: float
+
+    def read(self, run: Run) -> Mapping[str, Column]:
+        slope = input_gradient(run, lambda z: (z / self.temperature).log_softmax(1), "odin")
+        return {str(self): signals_after(run, self.epsilon * slope.sign()).z}
+
+
+class ODIN(Detector):
+    """Liang, Li and Srikant, arXiv 1706.02690.
+
+    x' = x + ε·sign ∇ log softmax(z / T)_ŷ        s = −max softmax(z(x') / T), as log odds
+    """
+
+    name = "odin"
+    extra_passes = True
+    temperature: Positive = 1000.0
+    epsilon: NonNegative = 0.006  # in input units: the paper's 0.0014 over a std of 0.23
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        require_continuous(model.modality.continuous, self.name)
+        return (OdinLogits(self.temperature, self.epsilon),)
+
+    def forward(self, signals: Signals) -> Tensor:
+        logits = signals.dense(str(OdinLogits(self.temperature, self.epsilon)))
+        # At such a temperature the classes differ in the fourth digit.
+        return log_odds_against(logits.double() / self.temperature).to(logits.dtype)

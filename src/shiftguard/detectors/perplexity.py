@@ -1,0 +1,54 @@
+"""A generator's perplexity: one of AP-OOD's baselines in arXiv 2602.06031."""
+
+from typing import Self
+
+from torch import Tensor
+
+from shiftguard.core import Ragged, Reference, Signals
+from shiftguard.core.stats.segments import row_means
+from shiftguard.detectors._shared.tokens import Side
+from shiftguard.detectors.base import Detector
+from shiftguard.errors import UnsoundError
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.generation import InputSurprisal, OutputSurprisal, generator
+from shiftguard.parts import Count, fitted
+
+
+class Perplexity(Detector):
+    """The log of the perplexity of L tokens: s = −(1/L) Σ_t log P(y_t | y_<t, x)
+
+    They are the greedy output's or, for a decoder-only model, by default the input's own.
+    """
+
+    name = "perplexity"
+    needs_head = False
+    extra_passes = True
+    side: Side | None = None
+    max_tokens: Count = 64  # to generate
+
+    reads_input: bool = fitted(False)
+
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        has_encoder = generator(model, self.name).config.is_encoder_decoder
+        if has_encoder and self.side == "input":
+            raise UnsoundError(
+                'perplexity: an encoder gives its input no probability. Pass side="output".'
+            )
+        return (self._need(not has_encoder and self.side != "output"),)
+
+    def fit(self, data: Reference) -> Self:
+        self.reads_input = self.side != "output" and str(InputSurprisal()) in data.first.extras
+        return self
+
+    def forward(self, signals: Signals) -> Tensor:
+        return row_means(signals.ragged(str(self._need(self.reads_input))))
+
+    @property
+    def explains(self) -> bool:
+        return self.reads_input
+
+    def explain(self, signals: Signals) -> Ragged:
+        return signals.ragged(str(InputSurprisal()))
+
+    def _need(self, reads_input: bool) -> Need:
+        return InputSurprisal() if reads_input else OutputSurprisal(self.max_tokens)

@@ -1,0 +1,160 @@
+"""The first rank runs the ordinary code. The others take their share of each pass over data.
+
+Results reach the first rank in the order of the data, so all that follows is as in one process.
+"""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+
+from shiftguard.data import Batch, Source
+from shiftguard.distributed.ranks import Ranks
+from shiftguard.distributed.shards import Shard, ShardFolder
+from shiftguard.distributed.tasks import Extracting, Judging, Task
+from shiftguard.distributed.work import Done, Work, in_groups
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.guard.extraction import Extracted, SharedSource
+from shiftguard.guard.guard import Guard
+from shiftguard.guard.judging import watch
+from shiftguard.guard.verdict import Verdict
+from shiftguard.models import Need
+
+_TURNS = 8  # batches for each rank between two exchanges, which evens out slow ones
+_WORTH_KEEPING_SECONDS = 60  # a run that is refused sooner leaves no shards behind
+_SEND = "send"
+_SAME = "Give every rank the same command, model and files."
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    source: int
+    batch_size: int
+    skipped: int = 0  # batches
+
+
+@dataclass(frozen=True)
+class Stop:
+    keep_shards: bool
+
+
+@dataclass
+class Coordinator:
+    guard: Guard
+    sources: Sequence[Source | None]
+    ranks: Ranks
+    folder: ShardFolder | None
+    resumed_rows: int = 0
+
+    def shared_sources(self) -> list[Source | None]:
+        """The sources, for `Guard.fit`."""
+        return [
+            x and SharedSource(**vars(x), extract=partial(self._extracted, number))
+            for number, x in enumerate(self.sources)
+        ]
+
+    def verdicts(self, logits: bool) -> Iterator[Verdict]:
+        """`Guard.stream` over the first source, for a guard without an adapter."""
+        guard, task = self.guard, Judging(logits)
+        assert guard.adapter is None
+        for batch, shard in self._lead(Job(task, 0, guard.fitted.batch_size)):
+            names = [x for x in guard.fitted.column_names(guard.model) if logits or x != "logits"]
+            judged = watch(guard.state, task.result(batch, shard))
+            yield Verdict.of([judged], names, guard.classes)
+
+    def follow(self) -> Stop:
+        """A round is computed before it is asked for, while the first rank is busy."""
+        order = self.ranks.broadcast()
+        while isinstance(order, Job):
+            for results in self._rounds(order):
+                if (order := self.ranks.broadcast()) != _SEND:
+                    break
+                self.ranks.gather(results)
+        assert isinstance(order, Stop)
+        return order
+
+    def _extracted(self, source: int, needs: Collection[Need], size: int) -> Iterator[Extracted]:
+        """The ranks start again, with fewer needs, if the caller drops some on the way."""
+        done = 0
+        while True:
+            task = Extracting(tuple(needs))
+            for batch, shard in self._lead(Job(task, source, size, done)):
+                done += 1
+                yield task.result(batch, shard)
+                if task.needs != tuple(needs):
+                    break
+            else:
+                return
+
+    def _work(self, job: Job) -> Work:
+        source = self.sources[job.source]
+        require(source, f"This rank was not given all the data. {_SAME}")
+        assert source is not None
+        model, fitted = self.guard.model, self.guard.fitted
+        return Work(job.task, model, fitted, source, job.batch_size, job.skipped, self.folder)
+
+    def _lead(self, job: Job) -> Iterator[tuple[Batch, Shard]]:
+        self.ranks.broadcast(job)
+        work, size = self._work(job), self.ranks.size
+        for turns in in_groups(work.turns(0, size), _TURNS if size > 1 else 1):
+            self.ranks.broadcast(_SEND)
+            rounds = self.ranks.gather([done for _, done in turns])
+            for rank, results in enumerate(rounds):
+                require(not isinstance(results, str), f"Rank {rank} failed: {results}")
+            for turn, (group, _) in enumerate(turns):
+                for rank, batch in enumerate(group):
+                    done = rounds[rank][turn] if turn < len(rounds[rank]) else None
+                    require(
+                        rank == 0 or (done and done.outline == work.outline(batch)),
+                        f"Rank {rank} has other weights, options or data than rank 0, at "
+                        f"{batch.sources[0]}. {_SAME}",
+                    )
+                    assert done is not None
+                    self.resumed_rows += len(batch) * done.reused
+                    yield batch, Shard.from_bytes(done.blob)
+
+    def _rounds(self, job: Job) -> Iterator[list[Done | None] | str]:
+        """It never ends: after its results, or in their place, comes why there are no more."""
+        reason = f"Its data is shorter. {_SAME}"
+        try:
+            work = self._work(job)
+            results = (done for _, done in work.turns(self.ranks.rank, self.ranks.size))
+            yield from in_groups(results, _TURNS)
+        except ShiftguardError as error:
+            reason = str(error)
+        yield from repeat(reason)
+
+
+@contextmanager
+def coordinated(
+    guard: Guard, sources: Sequence[Source | None], shards: Path | None
+) -> Iterator[Coordinator | None]:
+    """Gives the first rank its coordinator. The other ranks get None, once their work is over.
+
+    `shards` is emptied when the block succeeds, so the block should write the results too.
+    """
+    started, folder = time.monotonic(), ShardFolder(shards) if shards else None
+    team = Coordinator(guard, sources, Ranks(guard.model.device), folder)
+
+    def finish(stop: Stop) -> None:
+        if team.ranks.rank == 0 and team.ranks.connected:
+            team.ranks.broadcast(stop)
+        team.ranks.close()
+        if folder and not stop.keep_shards:
+            folder.clear()
+
+    if team.ranks.rank > 0:
+        finish(team.follow())
+        yield None
+        return
+    try:
+        yield team
+    except ShiftguardError:
+        brief = time.monotonic() - started < _WORTH_KEEPING_SECONDS
+        finish(Stop(not (brief and team.ranks.connected and folder and folder.was_empty)))
+        raise
+    finish(Stop(keep_shards=False))

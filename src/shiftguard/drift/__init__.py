@@ -1,0 +1,1 @@
+"""The drift monitor: a test martingale on the stream."""

@@ -1,0 +1,61 @@
+"""The few numbers by which the drift monitor knows a row."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shiftguard.core import Inputs, Reference, Signals
+from shiftguard.parts import Part
+
+AXES = 32
+_AXIS_ROWS = 1000
+_SKETCH = 6
+# The columns of an observation. The statistics are the score, the log length and the axes.
+CLASS, SKETCH, STATISTICS = 0, slice(1, 1 + _SKETCH**2), slice(1 + _SKETCH**2, None)
+SCORE = STATISTICS.start
+
+
+class DriftProjection(Part, tag="drift-projection"):
+    axes: Tensor  # [width, axes], scaled so that normal rows vary by 1 along each
+
+    @classmethod
+    def fit(cls, data: Reference) -> Self:
+        """The main axes of the features' direction, clear of the class means if there is room."""
+        sample = data.sample(_AXIS_ROWS)
+        features, labels = sample.map(lambda signals: signals.features), sample.labels
+        directions = F.normalize(features.double(), dim=1)
+        centred = directions - directions.mean(0)
+        classes, labels = labels.to(features.device).unique(return_inverse=True)
+        if 1 < len(classes) <= min(centred.shape) / 2:
+            sums = centred.new_zeros(len(classes), centred.shape[1]).index_add_(0, labels, centred)
+            between = torch.linalg.svd(sums, full_matrices=False).Vh[:-1]
+            centred = centred - centred @ between.T @ between
+        _, spread, axes = torch.linalg.svd(centred / len(centred) ** 0.5, full_matrices=False)
+        kept = min(AXES, int((spread > 1e-4 * spread[0]).sum()))
+        return cls((axes[:kept].T / spread[:kept]).to(features.dtype).contiguous())
+
+    def forward(self, signals: Signals, score: Tensor, inputs: Inputs | None = None) -> Tensor:
+        """[rows, columns]"""
+        features = signals.features
+        length = features.square().sum(1, keepdim=True).sqrt().clamp_min(1e-30)
+        label = torch.zeros_like(score) if signals.logits is None else signals.z.argmax(1)
+        sketch = features.new_zeros(len(score), _SKETCH**2)
+        if inputs is not None and inputs.are_images:
+            sketch = _sketch(inputs.main)
+        columns = (
+            label[:, None],
+            sketch,
+            score[:, None],
+            length.log().round(decimals=4),  # of unit features, only rounding errors would show
+            features @ self.axes / length,
+        )
+        return torch.cat([column.to(features) for column in columns], 1)
+
+
+def _sketch(pixels: Tensor) -> Tensor:
+    """An image's coarse layout, whatever its brightness and contrast."""
+    step = max(1, min(pixels.shape[2:]) // (4 * _SKETCH))
+    coarse = F.adaptive_avg_pool2d(pixels[:, :, ::step, ::step].float().mean(1), _SKETCH).flatten(1)
+    return F.normalize(coarse - coarse.mean(1, keepdim=True), dim=1)

@@ -1,0 +1,170 @@
+"""Which detector suits this model? All of them, from one pass over the user's own data."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftguard.calibration.threshold import Promise, Threshold
+from shiftguard.core import plain_tensors, progress
+from shiftguard.data import Data, Source, open_data
+from shiftguard.detectors import Detector, Reference, registry
+from shiftguard.errors import UnsoundError, require
+from shiftguard.evaluation.compare.ranking import Comparison, Standing
+from shiftguard.evaluation.metrics import evaluate
+from shiftguard.guard.extraction import Extraction, extracted_batches
+from shiftguard.guard.fitting import Job, Rows, read_rows
+from shiftguard.models import Need, TappedModel, load_model
+from shiftguard.models.loading import ModelLike
+
+_COLUMN_KEYS = {"text", "image", "input_ids", "pixel_values"}
+
+
+def compare(
+    model: ModelLike,
+    held_out: Any,
+    unknown: Any,
+    *,
+    known: Any = None,
+    train: Any = None,
+    outliers: Any = None,
+    detectors: str | Detector | Iterable[str | Detector] | None = None,
+    extra_passes: bool = False,
+    false_alarms: float = 0.05,
+    certainty: float = 0.9,
+    batch_size: int | None = None,
+    **model_options: Any,
+) -> Comparison:
+    """Fits detectors as `Guard.fit` would, and ranks them by AUROC.
+
+    Args:
+        unknown: Inputs that should be flagged, or a dict of such sets by name.
+        known: Normal inputs to measure on. By default, the part of `held_out` that no detector
+            is fitted on.
+        detectors: Names or configured detectors. By default, all that need one pass.
+        extra_passes: Adds those that run the model again, and AP-OOD for images.
+        model_options: `head`, `preprocess`, `classes`, `task` and `device`, as for `Guard`.
+    """
+    promise = Promise(false_alarms, certainty)
+    listed = [detectors] if isinstance(detectors, str | Detector) else detectors
+    candidates = {str(x): x for x in map(registry.create, listed or registry.names())}
+    tapped = load_model(model, **model_options)
+    if not (listed or extra_passes):
+        candidates = {name: x for name, x in candidates.items() if _is_cheap(x, tapped)}
+    batch_size = batch_size or tapped.modality.batch_size
+
+    def read(given: Any) -> Source | None:
+        return None if given is None else open_data(given, tapped.modality)
+
+    named = isinstance(unknown, Mapping) and all(
+        name not in _COLUMN_KEYS or isinstance(x, Data | str | Path) for name, x in unknown.items()
+    )
+    sets = unknown if named else {"unknown": unknown}
+    require(sets, "compare needs unknown inputs to measure on.")
+    unknown_sources = {str(name): open_data(x, tapped.modality) for name, x in sets.items()}
+    known_source = read(known)
+    needs: dict[Need, None] = {}
+    for detector in candidates.values():
+        with suppress(UnsoundError):  # it is raised again, and listed, below
+            needs |= dict.fromkeys((*detector.needs(tapped), *detector.wishes(tapped)))
+
+    with plain_tensors():
+        normal = open_data(held_out, tapped.modality)
+        job = Job(normal, read(train), read(outliers), promise, batch_size, needs)
+        data = read_rows(tapped, job)
+        trial = _Trial(
+            data,
+            promise,
+            _test_rows(data, known_source, needs, batch_size) if known_source else None,
+            {name: _test_rows(data, x, needs, batch_size) for name, x in unknown_sources.items()},
+        )
+        standings, refused = [], {}
+        with progress.task("Fitting detectors", len(candidates)) as advance:
+            for name, detector in candidates.items():
+                try:
+                    standings.append(trial.standing(detector))
+                except UnsoundError as refusal:
+                    refused[name] = str(refusal)
+                advance(1)
+    standings.sort(key=lambda standing: -standing.metrics["auroc"].value)
+    return Comparison(tapped.title, promise, standings, refused)
+
+
+def _is_cheap(detector: Detector, model: TappedModel) -> bool:
+    """An image has hundreds of tokens, which AP-OOD would have to store and train on."""
+    return not detector.extra_passes and (detector.name != "ap-ood" or model.modality.few_tokens)
+
+
+def _test_rows(data: Rows, source: Source, needs: Collection[Need], batch_size: int) -> Reference:
+    """The usable rows of a source that no detector was fitted on."""
+    extraction = Extraction.of(extracted_batches(data.model, source, needs, batch_size))
+    rows = extraction.rows[~torch.isin(extraction.digests, data.counts.fitted_digests)]
+    require(len(rows), f"{source.name} has no usable rows beside those that were fitted on.")
+    return replace(
+        data.calibration,
+        store=extraction.store,
+        rows=rows,
+        labels=extraction.predictions[rows],
+        held_out=rows >= 0,
+    )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    data: Rows
+    promise: Promise
+    known: Reference | None
+    unknown: dict[str, Reference]
+
+    def standing(self, detector: Detector) -> Standing:
+        model, calibration = self.data.model, self.data.calibration
+        detector.needs(model)  # it may refuse the model too
+        detector.check(model)
+        start = time.perf_counter()
+        detector.fit(self.data.fitting)
+        fit_seconds, score_seconds, rows = time.perf_counter() - start, 0.0, 0
+
+        def score(data: Reference) -> Tensor:
+            nonlocal score_seconds, rows
+            scores = []
+            for signals, _ in data.chunks():
+                start = time.perf_counter()
+                scores.append(detector(signals).cpu())
+                score_seconds += time.perf_counter() - start
+                rows += len(signals)
+            return torch.cat(scores)
+
+        calibration_scores = score(calibration)
+        threshold = Threshold.fit(calibration_scores, self.promise)
+        known = score(self.known) if self.known else calibration_scores
+        unknown = {name: score(data) for name, data in self.unknown.items()}
+        caught = [float(threshold(scores)[1].float().mean()) for scores in unknown.values()]
+        return Standing(
+            detector=str(detector),
+            metrics=evaluate(known, *unknown.values()),
+            caught=sum(caught) / len(caught),
+            false_alarms=float(threshold(known)[1].float().mean()),
+            fit_seconds=fit_seconds,
+            ms_per_row=1000 * (score_seconds / rows + _seconds_to_gather(model, detector)),
+            known_scores=known,
+            unknown_scores=unknown,
+        )
+
+
+def _seconds_to_gather(model: TappedModel, detector: Detector) -> float:
+    """What a detector adds to the model's time for one row."""
+    example, needs = model.example, detector.needs(model)
+    if not needs or example is None:
+        return 0.0
+
+    def seconds(needs: Collection[Need]) -> float:
+        start = time.perf_counter()
+        model(example, needs).features.cpu()
+        return time.perf_counter() - start
+
+    return max(0.0, seconds(needs) - seconds(())) / len(example)

@@ -1,0 +1,1 @@
+"""Measuring adapters under shift."""

@@ -1,0 +1,190 @@
+"""Several adapters on one stream in step, so that each batch is made, and run unadapted, once."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from shiftguard.adapters import Feed
+from shiftguard.core import Inputs, Signals
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.evaluation.stress.memory import MemoryMeter
+from shiftguard.evaluation.stress.streams import Entry, Stream
+from shiftguard.guard import stream as guarded
+from shiftguard.guard.fitted import Fitted
+from shiftguard.models import TappedModel
+
+UNADAPTED = "none"
+_KEPT_BYTES = 2**30  # of shifted rows; any more are made again when they are next needed
+_METERED_BATCHES = 2  # an optimiser's state is in place from the second
+
+
+@dataclass
+class Trace:
+    """One adapter's answers along one stream, and what they cost."""
+
+    predicted: list[int] = field(default_factory=list)  # −1 where the logits are not finite
+    confidence: list[float] = field(default_factory=list)
+    timings: list[tuple[float, int]] = field(default_factory=list)  # seconds and rows of each batch
+    meter: MemoryMeter = field(default_factory=MemoryMeter)
+    shared_peak: int = 0
+    refusal: str | None = None
+
+    def add(self, logits: Tensor, seconds: float) -> None:
+        confidence, predicted = logits.double().softmax(1).max(1)
+        self.predicted += predicted.masked_fill(confidence.isnan(), -1).tolist()
+        self.confidence += confidence.nan_to_num(0).tolist()
+        self.timings.append((seconds, len(logits)))
+
+    @property
+    def seconds_per_row(self) -> float:
+        """The first batches are slowed by the meter, and count only if there are no others."""
+        seconds, rows = zip(*(self.timings[_METERED_BATCHES:] or self.timings), strict=True)
+        return float(sum(seconds) / sum(rows))
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.meter.peak, self.shared_peak)
+
+
+@dataclass
+class Offer:
+    """An unadapted pass that is already made. An adapter is charged for it if it takes it."""
+
+    inputs: Inputs
+    signals: Signals
+    seconds: float
+    taken: bool = False
+
+
+@dataclass(eq=False)
+class SharedFeed(Feed):
+    offer: Offer = field(kw_only=True)
+
+    @cached_property
+    def source(self) -> Signals:
+        if self.inputs is not self.offer.inputs or self.needs:
+            return Feed(self.model, self.inputs, self.needs).source
+        self.offer.taken = True
+        return self.offer.signals
+
+
+class Candidate(NamedTuple):
+    """An adapter as a guard would run it."""
+
+    fitted: Fitted
+    state: guarded.Stream
+
+    def answer(self, feed: Feed) -> Signals:
+        return self.state.adapt(self.fitted, feed, len(feed.inputs))[0]
+
+
+class Pass(NamedTuple):
+    signals: Signals  # of one row, on the CPU
+    seconds: float
+
+
+class Replay:
+    def __init__(self, model: TappedModel, streams: Iterable[Stream], seed: int) -> None:
+        self.model, self.seed = model, seed
+        self.passes: dict[Entry, Pass] = {}  # the unadapted model's, shared between streams
+        self._uses = Counter(entry for stream in streams for entry in stream.entries())
+        self._kept_bytes = 0
+        self._peaks: dict[int, int] = {}  # of the unadapted pass, by the rows in a batch
+
+    def run(
+        self, stream: Stream, adapters: Mapping[str, Candidate], advance: Callable[[int], None]
+    ) -> dict[str, Trace]:
+        traces = {name: Trace() for name in (UNADAPTED, *adapters)}
+        for episode in stream.episodes:
+            for number, batch in enumerate(episode):
+                metered = len(traces[UNADAPTED].timings) < _METERED_BATCHES
+                inputs = self._inputs(batch)
+                source = self._unadapted(batch, inputs, stream.kind == "batch-of-one", metered)
+                for name, trace in traces.items():
+                    feed = SharedFeed(self.model, inputs, offer=Offer(inputs, *source))
+                    if trace.refusal is None:
+                        _step(adapters.get(name), feed, trace, number == 0, metered)
+                    if metered and feed.offer.taken:
+                        trace.shared_peak = max(trace.shared_peak, self._peak(inputs))
+                advance(len(batch))
+        return traces
+
+    def _inputs(self, batch: Sequence[Entry]) -> Inputs:
+        inputs, errors = self.model.modality.prepare([self._item(entry) for entry in batch])
+        for entry, error in zip(batch, errors, strict=True):
+            require(
+                not error,
+                f"Under {entry.domain.name}, row {entry.row.source} is unusable: {error}.",
+            )
+        assert inputs is not None
+        return inputs
+
+    def _item(self, entry: Entry) -> Any:
+        domain, position = entry
+        if position in domain.kept:
+            shifted = domain.kept.pop(position)
+            self._kept_bytes -= _size(shifted)
+        else:
+            seed = (self.seed * 1_000_003 + position) % 2**32
+            shifted = domain.shift.apply(entry.row.item, seed)
+        self._uses[entry] -= 1
+        if self._uses[entry] > 0 and self._kept_bytes < _KEPT_BYTES:
+            domain.kept[position] = shifted
+            self._kept_bytes += _size(shifted)
+        return domain.shift.finish(shifted)
+
+    def _unadapted(
+        self, batch: Sequence[Entry], inputs: Inputs, alone: bool, metered: bool
+    ) -> tuple[Signals, float]:
+        """Single rows are run again, since they take longer than their share of a batch."""
+        if not (alone or self.model.rows_interact) and all(x in self.passes for x in batch):
+            rows, seconds = zip(*map(self.passes.__getitem__, batch), strict=True)
+            return Signals.concatenate(rows).to(self.model.device), sum(seconds)
+        meter = MemoryMeter() if metered and len(inputs) not in self._peaks else None
+        start = time.perf_counter()
+        with meter or nullcontext():
+            signals = self.model(inputs)
+        on_cpu = signals.map(lambda column: column.to("cpu", copy=True))
+        elapsed = time.perf_counter() - start
+        if meter:
+            self._peaks[len(inputs)] = meter.peak
+        for row, entry in enumerate(batch):
+            if not alone or entry not in self.passes:
+                self.passes[entry] = Pass(on_cpu[row : row + 1], elapsed / len(batch))
+        return signals, elapsed
+
+    def _peak(self, inputs: Inputs) -> int:
+        if len(inputs) not in self._peaks:
+            with MemoryMeter() as meter:
+                self.model(inputs)
+            self._peaks[len(inputs)] = meter.peak
+        return self._peaks[len(inputs)]
+
+
+def _step(
+    adapter: Candidate | None, feed: SharedFeed, trace: Trace, first: bool, metered: bool
+) -> None:
+    try:
+        with trace.meter if metered else nullcontext():
+            if adapter and first:
+                adapter.state.reset()
+                adapter.state.bind(feed.model, feed.inputs)
+            start = time.perf_counter()
+            logits = (adapter.answer(feed) if adapter else feed.source).z.detach().cpu()
+            elapsed = time.perf_counter() - start
+    except ShiftguardError as error:
+        trace.refusal = str(error)
+    else:
+        trace.add(logits, elapsed + feed.offer.seconds * feed.offer.taken)
+
+
+def _size(row: Any) -> int:
+    return sum(x.nbytes for x in tree_leaves(row) if torch.is_tensor(x))

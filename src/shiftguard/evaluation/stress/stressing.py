@@ -1,0 +1,261 @@
+"""What does shift cost a model, and which adapter wins it back?"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters import Adapter, registry
+from shiftguard.adapters._shared.terms import class_vectors
+from shiftguard.calibration.threshold import Promise
+from shiftguard.core import plain_tensors, progress
+from shiftguard.data import Source, open_data
+from shiftguard.data.labels import UNLABELLED, require_better_than_chance
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.evaluation.diagnostics import Features
+from shiftguard.evaluation.stress.outcomes import Diagnosis, Outcome, Refusal, StressResult
+from shiftguard.evaluation.stress.replay import UNADAPTED, Candidate, Replay, Trace
+from shiftguard.evaluation.stress.samples import Sample, draw
+from shiftguard.evaluation.stress.shifts import CLEAN, OwnShift, named_shifts
+from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Entry, Stream, plan
+from shiftguard.guard import stream as guarded
+from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.fitting import Job, fit_parts, read_rows
+from shiftguard.modalities.base import Shift
+from shiftguard.models import TappedModel, load_model
+from shiftguard.models.loading import DeviceLike, ModelLike
+
+AdapterLike = str | Adapter
+
+_USUAL_ADAPTERS = ("auto", "neo", "norm-stats", "tent", "nctta")
+_SPLIT_OFF = 512  # rows at most, where normal data is needed and none is given
+
+
+def stress(
+    model: ModelLike,
+    data: Any,
+    *,
+    adapters: AdapterLike | Sequence[AdapterLike] | Mapping[str, AdapterLike] | None = None,
+    shifts: str | Sequence[str] | None = None,
+    shifted: Mapping[str, Any] | None = None,
+    streams: str | Sequence[str] | None = None,
+    severity: int = 3,
+    rows: int = 256,
+    clean: bool = True,
+    held_out: Any = None,
+    unknown: Any = None,
+    batch_size: int = 64,
+    seed: int = 0,
+    head: str | None = None,
+    preprocess: Any = None,
+    classes: Sequence[str] | None = None,
+    device: DeviceLike = None,
+) -> StressResult:
+    """Streams shifted copies of labelled data through adapters, beside the unadapted model.
+
+    Args:
+        data: Normal, labelled data that the model was not trained on.
+        adapters: Names, configured adapters or "all". A mapping gives each a title.
+        shifts: Names of corruptions or text shifts, as "fog" or with a severity, "fog:2"; or "all".
+        shifted: Your own shifts by name: labelled data, or a function of one text or one tensor.
+        streams: Of "single", "continual", "mixed", "class-sorted", "one-class", "batch-of-one" and
+            "open-set"; or "all".
+        rows: How many to draw from `data`, from each of `shifted`, and from `unknown`.
+        clean: Whether the data runs unshifted too.
+        held_out: Normal data that every adapter is fitted on, as by `Guard.fit`. Without it, only
+            a probe and the adapters that need it are, on rows split off `data`.
+        unknown: Inputs of none of the model's classes, for the open-set stream.
+    """
+    numbers = {"rows": (rows, 1), "batch_size": (batch_size, 1), "seed": (seed, 0)}
+    for name, (value, least) in numbers.items():
+        whole = isinstance(value, int) and value >= least
+        require(whole, f"{name} must be a whole number from {least}, not {value!r}.")
+    require(isinstance(shifted, Mapping | None), "shifted maps a name to each dataset or function.")
+    kinds, chosen = _stream_kinds(streams, unknown is not None), _adapters(adapters)
+    tapped = load_model(model, head=head, preprocess=preprocess, classes=classes, device=device)
+    made = named_shifts(
+        tapped.modality, _listed(() if shifts is None and shifted else shifts), severity
+    )
+    own = {str(name): x for name, x in (shifted or {}).items()}
+    taken = own.keys() & {CLEAN, *made}
+    require(not taken, f"Two shifts are named {min(taken, default='')!r}. Rename your own.")
+    require(clean or made or own, "There is nothing to run. Name a shift, or leave clean=True.")
+    sources = {name: open_data(x, tapped.modality) for name, x in own.items() if not callable(x)}
+    normal, strangers = (
+        x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown)
+    )
+    of_classes = rows if set(kinds) & set(SKEWED) else 0
+
+    with plain_tensors():
+        source = open_data(data, tapped.modality)
+        sample = draw(tapped, source, rows + _SPLIT_OFF * (normal is None), seed, True, of_classes)
+        for shift in made.values():  # what does not suit the data fails before the long work
+            shift.apply(sample.rows[sample.shuffled[0]].item, 0)
+        fitted = {name: x for name, x in chosen.items() if normal or x.needs_held_out}
+        if normal is None and (fitted or tapped.head is None):
+            normal, sample = _split(sample, rows)
+        tapped, seen, candidates, refused = _prepare(tapped, chosen, fitted, normal, batch_size)
+        sample = _unseen(sample, seen).first(rows)
+
+        functions = {name: OwnShift(tapped.modality, x) for name, x in own.items() if callable(x)}
+        applied = ({CLEAN: Shift()} if clean else {}) | made | functions
+        labels = sample.indices(tapped)
+        domains = [Domain(name, sample, shift, labels) for name, shift in applied.items()]
+        for name, source in sources.items():
+            other = _unseen(draw(tapped, source, rows, seed, True, of_classes), seen)
+            domains.append(Domain(name, other, Shift(), other.indices(tapped)))
+        if strangers is not None:
+            other = draw(tapped, strangers, len(sample.shuffled), seed, labelled=False)
+            labels = torch.full((len(other.labels.codes),), UNLABELLED)
+            for domain in domains:
+                domain.unknown = Domain(domain.name, other, domain.shift, labels)
+
+        planned = list(plan(kinds, domains, batch_size, seed))
+        replay = Replay(tapped, planned, seed)
+        if clean and tapped.own_head:
+            _require_own_labels(replay, next(plan(["single"], domains, batch_size, seed)))
+        outcomes = _run(replay, planned, candidates, refused)
+        diagnoses = _diagnose(replay, domains, skewed=set(kinds) <= set(SKEWED))
+    return StressResult(tapped.title, severity, seed, batch_size, outcomes, refused, diagnoses)
+
+
+def _listed(names: Any) -> Any:
+    return [names] if isinstance(names, str | Adapter) else names
+
+
+def _stream_kinds(streams: str | Sequence[str] | None, has_unknown: bool) -> list[str]:
+    kinds = [str(x).strip().lower().replace("_", "-") for x in _listed(streams or ())]
+    if not kinds or "all" in kinds:
+        usual = STREAMS if kinds else ("single", "open-set")
+        kinds = [kind for kind in usual if has_unknown or kind != "open-set"]
+    for kind in kinds:
+        require(kind in STREAMS, f"There is no stream {kind!r}. Choose from: {', '.join(STREAMS)}.")
+    require(
+        has_unknown or "open-set" not in kinds,
+        "The open-set stream needs inputs of other classes. Pass unknown= (--unknown).",
+    )
+    return list(dict.fromkeys(kinds))
+
+
+def _adapters(adapters: Any) -> dict[str, Adapter]:
+    if isinstance(adapters, Mapping):
+        require(
+            UNADAPTED not in adapters, f"{UNADAPTED!r} is the unadapted model. Use another title."
+        )
+        return {str(title): registry.create(x) for title, x in adapters.items()}
+    if adapters is None:
+        adapters = [name for name in _USUAL_ADAPTERS if name in registry.names()]
+    listed = [y for x in _listed(adapters) for y in (registry.names() if x == "all" else [x])]
+    return {str(x): x for x in (registry.create(x) for x in listed if x != UNADAPTED)}
+
+
+def _split(sample: Sample, rows: int) -> tuple[Source, Sample]:
+    """What `rows` leaves over becomes normal data, and at least a third of the sample does."""
+    size = len(sample.shuffled)
+    require(size > 1, "One row cannot be split for fitting. Add data, or pass held_out=.")
+    held = sample.shuffled[-min(_SPLIT_OFF, max(size - rows, size // 3, 1)) :]
+    return sample.source(held), sample.where(sample.rows.keys() - held)
+
+
+def _prepare(
+    model: TappedModel,
+    adapters: Mapping[str, Adapter],
+    to_fit: Mapping[str, Adapter],
+    normal: Source | None,
+    batch_size: int,
+) -> tuple[TappedModel, set[int], dict[str, Candidate], list[Refusal]]:
+    """The model with any probe, the digests of the rows fitted on, and each adapter or refusal."""
+    job = normal and Job(normal, batch_size=batch_size, adapters=list(to_fit.values()))
+    rows = job and read_rows(model, job)
+    model, candidates, refused = rows.model if rows else model, {}, []
+    model.softmax_head("stress")
+    for name, adapter in adapters.items():
+        try:
+            adapter.attach(model)
+            fitted = Fitted(Promise(0.05, 0.9), batch_size, None)
+            fitted = fit_parts(rows, fitted, adapter) if rows and name in to_fit else fitted
+            candidates[name] = Candidate(fitted, guarded.Stream.start(fitted, adapter))
+        except ShiftguardError as error:
+            refused.append(Refusal(name, None, str(error)))
+    return model, set(rows.digests.tolist() if rows else ()), candidates, refused
+
+
+def _unseen(sample: Sample, seen: set[int]) -> Sample:
+    """Rows that a probe or an adapter has been fitted on would flatter it."""
+    unseen = sample.without(seen)
+    require(unseen.shuffled, f"Every row of {sample.name} is in held_out too. Keep the two apart.")
+    if count := len(sample.shuffled) - len(unseen.shuffled):
+        warnings.warn(f"Left out {count} rows that repeat rows used for fitting.", stacklevel=3)
+    return unseen
+
+
+def _require_own_labels(replay: Replay, clean: Stream) -> None:
+    """This pass is kept, so the streams that follow do not pay for it again."""
+    with progress.task("Checking the labels", len(clean.entries())) as advance:
+        predicted = torch.tensor(replay.run(clean, {}, advance)[UNADAPTED].predicted)
+    classes = replay.model.softmax_head("stress").classes
+    require_better_than_chance(_labels(clean.entries()), predicted, classes)
+
+
+def _run(
+    replay: Replay, streams: list[Stream], adapters: Mapping[str, Candidate], refused: list[Refusal]
+) -> list[Outcome]:
+    """Adds to `refused` the adapters that cannot take a kind of stream."""
+
+    def is_refused(name: str, kind: str) -> bool:
+        return any(x.adapter == name and x.stream in (None, kind) for x in refused)
+
+    outcomes: list[Outcome] = []
+    with progress.task("Streaming", sum(len(x.entries()) for x in streams)) as advance:
+        for stream in streams:
+            able = {name: x for name, x in adapters.items() if not is_refused(name, stream.kind)}
+            for name, trace in replay.run(stream, able, advance).items():
+                if trace.refusal:
+                    refused.append(Refusal(name, stream.kind, trace.refusal))
+                else:
+                    outcomes += _by_shift(name, stream, trace)
+    # A mean over only the shifts before a refusal could not be compared with the others'.
+    return [x for x in outcomes if not is_refused(x.adapter, x.stream)]
+
+
+def _by_shift(adapter: str, stream: Stream, trace: Trace) -> Iterator[Outcome]:
+    entries, places = stream.entries(), defaultdict(list)
+    for place, entry in enumerate(entries):
+        places[entry.domain.name].append(place)
+    predicted = torch.tensor(trace.predicted)
+    confidence = torch.tensor(trace.confidence, dtype=torch.float64)
+    for shift, some in places.items():
+        yield Outcome(
+            adapter,
+            stream.kind,
+            shift,
+            trace.seconds_per_row,
+            trace.peak_bytes,
+            position=torch.tensor(some),
+            label=_labels(entries[place] for place in some),
+            predicted=predicted[some],
+            confidence=confidence[some],
+            groups=[entries[place].group for place in some],
+        )
+
+
+def _labels(entries: Iterable[Entry]) -> Tensor:
+    return torch.tensor([entry.label for entry in entries])
+
+
+def _diagnose(replay: Replay, domains: list[Domain], skewed: bool) -> dict[str, Diagnosis]:
+    head = replay.model.softmax_head("stress")
+    weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
+    diagnoses: dict[str, Diagnosis] = {}
+    for domain in domains:
+        entries = domain.sorted_entries() if skewed else domain.entries()
+        features = torch.cat([replay.passes[entry].signals.features for entry in entries])
+        paired = CLEAN in diagnoses and domain.sample is domains[0].sample
+        diagnoses[domain.name] = Diagnosis(
+            Features(features, _labels(entries), weight, bias),
+            diagnoses[CLEAN].shifted.features if paired else None,
+        )
+    return diagnoses

@@ -1,0 +1,120 @@
+"""A guard as one ONNX file: model, detector and threshold, with the preprocessing beside them."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shiftguard.adapters import Adapter, Neo
+from shiftguard.core import widen
+from shiftguard.core.files import replacing
+from shiftguard.errors import ShiftguardError, UnsoundError, extra, first_line, require
+from shiftguard.guard.export.graph import Graph
+from shiftguard.guard.export.metadata import metadata
+from shiftguard.guard.export.samples import sample
+from shiftguard.guard.fitted import Fitted
+from shiftguard.models import TappedModel
+
+with extra("onnx"):
+    from onnxscript import ir
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    from shiftguard.guard.export.checking import require_agreement
+
+MAX_BYTES = 2**31 - 2**24  # one protobuf message, with room for the graph
+OPSET = 18
+
+
+def export(model: TappedModel, fitted: Fitted, adapter: Adapter | None, path: Path) -> None:
+    """The file appears only once ONNX Runtime has agreed with the guard."""
+    require(not path.is_dir(), f"{path} is a folder. Name a file, such as guard.onnx.")
+    model.require_unchanged()
+    _require_exportable(model, fitted, adapter)
+    # The check feeds the adapter, so it gets a copy. Half precision has few kernels on a CPU.
+    fitted = replace(copy.deepcopy(fitted).to("cpu"), projection=None)
+    adapter = adapter and copy.deepcopy(adapter).to("cpu")
+    model = replace(model, probe=copy.deepcopy(model.probe)).converted(
+        lambda x: widen(x.cpu()) if x.is_floating_point() else x.cpu()
+    )
+    model(sample(model, rows=3).for_guard, fitted.needs(model))
+    if adapter:
+        adapter.bind(model)
+    graph = Graph(model, fitted, adapter, sample(model, rows=3, long=True).for_graph)
+    with replacing(path) as partial, _naming_failures(graph):
+        exported = _convert(graph)
+        exported.metadata_props.update(metadata(graph))
+        ir.save(exported, partial, format="protobuf")
+        require_agreement(partial, graph)
+
+
+def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | None) -> None:
+    detector = fitted.detector
+    if detector and (detector.extra_passes or any(x.gradients for x in fitted.needs(model))):
+        raise UnsoundError(
+            f"{detector} needs more than one forward pass, which is all that an ONNX graph is. "
+            "Fit with a forward-only detector, such as auto, or use `shiftguard serve`."
+        )
+    if adapter and not isinstance(adapter, Neo):
+        raise UnsoundError(
+            f"The adapter {adapter.name} cannot be exported. Fit with neo, neo-continual or no "
+            "adapter, or use `shiftguard serve`."
+        )
+    require(detector or adapter, "This guard has no detector and no adapter. Fit it with one.")
+    used = model.module.get_submodule(model.entry).parameters()
+    size = sum(x.numel() * max(4, x.element_size()) for x in used)
+    require(
+        size <= MAX_BYTES,
+        f"The model's weights take {size / 2**30:.1f} GB, and one ONNX file holds 2. "
+        "Use `shiftguard serve`.",
+    )
+
+
+def _convert(graph: Graph) -> ir.Model:
+    with _quiet():
+        program = torch.onnx.export(
+            graph,
+            graph.arguments(),
+            input_names=graph.input_names,
+            output_names=graph.output_names,
+            dynamic_shapes=(graph.dynamic_axes(),),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    return program.model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, and what matters is checked afterwards."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
+def _naming_failures(graph: Graph) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # the exporter and the runtime share no base class
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        method = graph.fitted.detector or graph.adapter
+        raise ShiftguardError(
+            f"{graph.model.title} with {method} cannot be "
+            f"exported: {first_line(cause)[:300].rstrip('.')}. Nothing was written. "
+            "`shiftguard serve` runs any guard."
+        ) from error

@@ -1,0 +1,55 @@
+"""An exported file is run in ONNX Runtime, and must agree with the guard."""
+
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from shiftguard.adapters import Feed
+from shiftguard.errors import require
+from shiftguard.guard.export.graph import Graph
+from shiftguard.guard.export.samples import sample
+from shiftguard.guard.step import columns
+from shiftguard.guard.stream import Stream
+
+# None is the size that the graph was traced at. The last takes NEO past its warm-up.
+BATCH_SIZES = (1, 2, 16)
+TOLERANCE = 2e-3
+
+
+def require_agreement(path: Path, graph: Graph) -> None:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    fitted = graph.fitted
+    for rows in BATCH_SIZES:
+        inputs = sample(graph.model, rows, long=rows == 2)
+        arguments = zip(graph.input_names, graph.arguments(inputs.for_graph), strict=True)
+        arrays = session.run(graph.output_names, {name: x.numpy() for name, x in arguments})
+        found = dict(zip(graph.output_names, map(torch.tensor, arrays), strict=True))
+
+        feed = Feed(graph.model, inputs.for_guard, fitted.needs(graph.model))
+        signals = Stream(None, graph.adapter).adapted(feed) if graph.adapter else feed.source
+        expected = columns(fitted, signals)
+        require(expected["judged"].all(), "its outputs are not finite on random inputs")
+        if graph.adapter:
+            expected["next_state"] = graph.state()
+        if fitted.threshold:  # a score that rounds differently may cross a calibration score
+            expected["p_value"], expected["unknown"] = fitted.threshold(found["score"])
+        for name, values in found.items():
+            scale = fitted.threshold.scores if name == "score" and fitted.threshold else None
+            require(
+                _agree(values, expected[name], scale),
+                f"ONNX Runtime and PyTorch disagree on `{name}` for a batch of {rows}",
+            )
+
+
+def _agree(found: Tensor, expected: Tensor, scale: Tensor | None) -> bool:
+    """Up to rounding, which near zero is measured by the spread of `scale`."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = found.double(), expected.double()
+    floor = float(expected.abs().mean() if scale is None else scale.std())
+    return torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE * floor)

@@ -1,0 +1,86 @@
+"""Seeded inputs of the kind that a model takes, since a saved guard keeps no data."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shiftguard.core import Inputs
+from shiftguard.errors import require
+from shiftguard.guard.export.windows import whole_text_tokenizer
+from shiftguard.modalities.text.tokenizer import Tokenizer
+from shiftguard.models import TappedModel
+
+_LONGEST_TRIED = 2048  # tokens in a window; attention over more would take minutes
+
+
+class Sample(NamedTuple):
+    """The same rows, which differ only where the graph cuts long texts into windows by itself."""
+
+    for_guard: Inputs
+    for_graph: Inputs
+
+
+def sample(model: TappedModel, rows: int, long: bool = False) -> Sample:
+    """Other `rows` give other values. With `long`, one text needs several windows."""
+    random = torch.Generator().manual_seed(rows)
+    if isinstance(model.modality, Tokenizer):
+        return _texts(model.modality, rows, long, random)
+    inputs = _tensors(model, rows, random)
+    return Sample(inputs, inputs)
+
+
+def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator) -> Sample:
+    whole = whole_text_tokenizer(tokenizer)
+    lengths = torch.randint(2, 12, (rows,), generator=random).tolist()
+    if long and tokenizer.window <= _LONGEST_TRIED:
+        lengths[0] = 3 * tokenizer.window // 2
+    drawn = (torch.randint(whole.get_vocab_size(), (n,), generator=random) for n in lengths)
+    texts = [f"a {whole.decode(ids.tolist())}" for ids in drawn]
+    windows = tokenizer.collate(list(map(tokenizer.decode, texts)))
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    encoded = whole.encode_batch(texts)
+    kwargs = {k: torch.tensor([getattr(x, fields[k]) for x in encoded]) for k in windows.kwargs}
+    return Sample(windows, Inputs(kwargs=kwargs))
+
+
+def _tensors(model: TappedModel, rows: int, random: torch.Generator) -> Inputs:
+    signature = model.signature or _preprocessed_signature(model)
+    masked = "attention_mask" in signature
+    tokens = 6 + rows % 7
+    lengths = torch.randint(2, tokens, (rows, 1), generator=random)
+    lengths[0] = tokens
+    mask = torch.arange(tokens) < lengths
+
+    def draw(name: str, spec: dict[str, Any]) -> Tensor:
+        dtype = getattr(torch, spec["dtype"])
+        shape = (rows, tokens, *spec["shape"][1:]) if masked else (rows, *spec["shape"])
+        if name == "attention_mask":
+            return mask.to(dtype)
+        if dtype.is_floating_point:
+            return torch.randn(shape, generator=random, dtype=model.dtype)
+        if name not in ("0", "input_ids"):
+            return torch.zeros(shape, dtype=dtype)
+        ids = torch.randint(_vocabulary(model), shape, generator=random, dtype=dtype)
+        return ids.masked_fill(~mask, 0) if masked else ids
+
+    # A saved signature keeps its order, which is that of the call.
+    tensors = {name: draw(name, spec) for name, spec in signature.items()}
+    args = tuple(tensors.pop(name) for name in signature if name.isdigit())
+    return Inputs(args, tensors)
+
+
+def _vocabulary(model: TappedModel) -> int:
+    tables = (x for x in model.module.modules() if isinstance(x, nn.Embedding))
+    return next((table.num_embeddings for table in tables), 2)
+
+
+def _preprocessed_signature(model: TappedModel) -> dict[str, Any]:
+    item = model.modality.example()
+    require(
+        item,
+        "The shape of this model's inputs is not known yet. Call the guard on one batch first.",
+    )
+    inputs = model.modality.prepare([item])[0]
+    assert inputs is not None
+    return inputs.signature()

@@ -1,0 +1,204 @@
+"""The one way from the user's data to fitted parts, for `fit`, `compare`, `stress` and ranks."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, compress, islice
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters import Adapter, Normal
+from shiftguard.calibration.threshold import Promise, Threshold
+from shiftguard.core import Reference, progress
+from shiftguard.data import Source
+from shiftguard.data.spool import Spool
+from shiftguard.detectors import AutoDetector, Detector
+from shiftguard.drift.projection import SCORE, DriftProjection
+from shiftguard.drift.reference import DriftReference
+from shiftguard.errors import require
+from shiftguard.guard.extraction import (
+    Extraction,
+    extracted_batches,
+    first_occurrences,
+    prepared_batches,
+)
+from shiftguard.guard.fitted import Fitted, RowCounts
+from shiftguard.guard.labelling import class_indices, completed, takes_labels, with_probe
+from shiftguard.guard.step import observe
+from shiftguard.models import Need, TappedModel
+
+_PLENTY = 5000  # calibration rows; more would hardly move the threshold
+_SMALL_CORPUS = 10_000_000  # characters, whose token states take some 5 GB of disk
+
+
+@dataclass(frozen=True)
+class Job:
+    """The user's data, and what the methods want of it."""
+
+    held_out: Source
+    train: Source | None = None
+    outliers: Source | None = None
+    promise: Promise | None = None  # None where no threshold is to be set
+    batch_size: int = 64
+    needs: Collection[Need] = ()
+    wishes: Collection[Need] = ()  # gathered while the corpus is small and has no classes
+    adapters: Sequence[Adapter] = ()
+    checked: Sequence[Detector | Adapter] = ()  # an unsound one ends the job as early as it can
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The data as the model sees it, split into rows for fitting and rows for the threshold."""
+
+    model: TappedModel  # with its probe, if one was learnt
+    fitting: Reference
+    calibration: Reference
+    counts: RowCounts
+    digests: Tensor  # of every row that was read
+    held_out: Spool  # the first rows, for the adapters that run the model on them
+
+
+def read_rows(model: TappedModel, job: Job) -> Rows:
+    if job.held_out.size is not None:
+        _require_enough(job, job.held_out.size)
+    model = model.with_probe(None, None) if model.probed else model
+    extraction, (held_out, train, outliers), spools = _extract(model, job)
+
+    digests = extraction.digests
+    unique = first_occurrences(digests)
+    held_out, train, outliers = (rows[unique[rows]] for rows in (held_out, train, outliers))
+    lost = f" once duplicates and {extraction.skipped} unusable rows are left out"
+    lost += f" (first: {extraction.first_error})" if extraction.first_error else ""
+    _require_enough(job, len(held_out), lost)
+    require(job.outliers is None or len(outliers), f"outliers has no rows{lost}.")
+
+    # Digests are random, so their order is a shuffle that the order of the rows cannot sway.
+    shuffled, count = held_out[digests[held_out].argsort()], _calibration_size(job, len(held_out))
+    calibration, fitting = shuffled[:count], torch.cat([shuffled[count:], train])
+    require(len(fitting), f"No rows remain for fitting{lost}. Add data.")
+
+    def view(rows: Tensor, labels: Tensor) -> Reference:
+        rows = rows.sort().values
+        unseen = ~torch.isin(rows, train)
+        return Reference(
+            store, rows, labels[rows], unseen, model.head, model.probed, None, model.device
+        )
+
+    store = extraction.store
+    if model.head is None:
+        classes = extraction.labels.own_classes(fitting)
+        model = with_probe(model, view(fitting, extraction.labels.own_indices(classes)), classes)
+    _check(model, job.checked)
+    if model.probe and any(need.uses_logits for need in job.needs):
+        store = _extract_again(model, job, spools).store
+    labels = class_indices(model, extraction)
+    strangers = completed(view(outliers, labels)) if len(outliers) else None
+    extraction.warn_of_skipped()
+    return Rows(
+        model,
+        replace(completed(view(fitting, labels)), outliers=strangers),
+        completed(view(calibration, labels)),
+        RowCounts(
+            len(fitting),
+            count,
+            len(outliers),
+            int((~unique).sum()),
+            extraction.skipped,
+            digests[torch.cat([fitting.sort().values, outliers])],
+        ),
+        digests,
+        spools[0],
+    )
+
+
+def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None) -> Fitted:
+    """Fits `blank`'s detector, the threshold, the monitor's reference and the adapter."""
+    fitted, scores = replace(blank, rows=rows.counts), None
+    if fitted.detector:
+        with progress.task(f"Fitting {fitted.detector.name}"):
+            fitted.detector.fit(rows.fitting)
+            fitted.threshold = Threshold.fit(rows.calibration.map(fitted.detector), fitted.promise)
+    if adapter and adapter.follows_drift and not isinstance(fitted.detector, AutoDetector):
+        fitted.drift_detector = AutoDetector().fit(rows.fitting)
+    if (fitted.detector or fitted.drift_detector) and len(calibration := rows.calibration):
+        fitted.projection = rows.fitting.shared(DriftProjection.fit)
+        observed = calibration.map(lambda signals: observe(fitted, signals, None))
+        fitted.drift = DriftReference.fit(observed, calibration.labels, calibration.classes)
+        scores = observed[:, SCORE]
+    if adapter:
+        batches = prepared_batches(rows.model, rows.held_out.source(), fitted.batch_size)
+        wanted = islice(batches, math.ceil(adapter.input_rows / fitted.batch_size))
+        with progress.task("Fitting the adapter"):
+            adapter.fit(Normal(rows.fitting, (x.inputs for x in wanted if x.inputs), scores))
+    return fitted
+
+
+def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], list[Spool]]:
+    """The only pass over the user's data. Also gives each source's positions, and its kept rows."""
+    extraction, positions, spools = Extraction(), [], []
+    sources = (job.held_out, job.train, job.outliers)
+    finite = all(x.size is not None and not x.ready for x in filter(None, sources))
+    needs, size = [*job.needs, *(job.wishes if finite else ())], 0
+    for_adapters = max(
+        (x.input_rows + job.batch_size for x in job.adapters if x.input_rows), default=0
+    )
+    for role, source in enumerate(sources):
+        start, spool = len(extraction.store), Spool(source.name if source else "")
+        for extracted in (
+            extracted_batches(model, source, needs, _size(model, job)) if source else ()
+        ):
+            first = not extraction.store
+            extraction.add(extracted, labelled=role < 2 and takes_labels(model))
+            if first and model.head:
+                _check(model, job.checked)
+            if first and model.own_head and model.classes:
+                extraction.labels.indices(model.classes)
+            if len(needs) > len(job.needs) and isinstance(extracted.batch.items, Sequence):
+                size += sum(map(model.modality.size, extracted.batch.items))
+            if size > _SMALL_CORPUS or len(extraction.labels.distinct.keys() - {None}) > 1:
+                needs[:] = job.needs
+            again = not model.head and any(need.uses_logits for need in job.needs)
+            if again or (role == 0 and len(spool) < for_adapters):
+                spool.extend(compress(extracted.batch.rows(), (not x for x in extracted.errors)))
+        positions.append(torch.arange(start, len(extraction.store)))
+        spools.append(spool)
+    return extraction, positions, spools
+
+
+def _extract_again(model: TappedModel, job: Job, spools: list[Spool]) -> Extraction:
+    """Gradients of the logits can be taken only once the probe is there."""
+    passes = (extracted_batches(model, x.source(), job.needs, _size(model, job)) for x in spools)
+    again = Extraction.of(chain.from_iterable(passes))
+    require(not again.skipped, f"The probe's output is not finite for {again.first_error}.")
+    return again
+
+
+def _size(model: TappedModel, job: Job) -> int:
+    return max(job.batch_size, model.modality.batch_size)
+
+
+def _check(model: TappedModel, methods: Sequence[Detector | Adapter]) -> None:
+    for method in methods:
+        method.check(model) if isinstance(method, Detector) else method.attach(model)
+
+
+def _calibration_size(job: Job, rows: int) -> int:
+    if not (job.promise or any(adapter.follows_drift for adapter in job.adapters)):
+        return 0
+    needed = job.promise.rows_needed if job.promise else 0
+    return max(needed, min(rows // 2, max(_PLENTY, 4 * needed)))
+
+
+def _require_enough(job: Job, rows: int, detail: str = "") -> None:
+    require(job.promise or rows, f"held_out has no rows{detail}. Pass some normal data.")
+    if job.promise:
+        needed = job.promise.rows_needed
+        total = needed if job.train else 2 * needed
+        require(
+            rows >= total,
+            f"held_out has {rows} rows{detail}, and needs {total}: promising {job.promise} "
+            f"takes {needed} calibration rows"
+            + ("" if job.train else ", and as many fit the detector")
+            + ". Add data, raise false_alarms or lower certainty.",
+        )

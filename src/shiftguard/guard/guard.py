@@ -1,0 +1,334 @@
+"""The guard: the one place where the model, the data and the methods meet."""
+
+import copy
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from shiftguard import adapters, detectors
+from shiftguard.adapters import Adapter, Feed
+from shiftguard.calibration.threshold import Promise
+from shiftguard.core import Inputs, Signals, plain_tensors
+from shiftguard.core.digests import digest
+from shiftguard.core.head import Task
+from shiftguard.data import Source, open_data
+from shiftguard.data.prepared import Prepared
+from shiftguard.detectors import Detector
+from shiftguard.drift.monitor import DriftMonitor
+from shiftguard.errors import require
+from shiftguard.guard import saving
+from shiftguard.guard.extraction import prepared_batches
+from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.fitting import Job, fit_parts, read_rows
+from shiftguard.guard.judging import judge, judge_adapted, watch
+from shiftguard.guard.recalibration import recalibrate
+from shiftguard.guard.stream import Stream
+from shiftguard.guard.verdict import Judged, Verdict
+from shiftguard.models import TappedModel, load_model
+from shiftguard.models.loading import DeviceLike, ModelLike
+from shiftguard.models.record import ModelRecord
+from shiftguard.parts import Part
+
+_STREAM_BATCH = 64  # what adapters' published settings assume
+
+
+class SavedGuard(Part, tag="guard"):
+    model: ModelRecord
+    fitted: Fitted
+    stream: Stream
+
+
+class Guard:
+    """Wraps a trained model, for out-of-distribution detection and test-time adaptation.
+
+    Args:
+        model: A hub name, a model folder or an `nn.Module`. It is never modified.
+        detector: A name from `detectors.names()`, a configured detector, or None.
+        adapter: A name from `adapters.names()`, a configured adapter, or None.
+        false_alarms: The share of in-distribution inputs that may be flagged.
+        certainty: The probability, over the calibration sample, that this share holds.
+        head: The path of the layer that gives the logits, or "probe" to learn a new head.
+        preprocess: A transform from a PIL image to a tensor, torchvision weights, a tokenizer,
+            or a function from a list of texts to tensors. Hub models bring their own.
+        classes: The class names, for a model that has none.
+        task: "multi-label" or "regression", for a module whose outputs are no single choice.
+        device: By default a GPU for a model by name, and a module's own device.
+        batch_size: Rows for each verdict of `stream`, and for each step of an adapter.
+        precision: "bfloat16" or "float16" runs a copy of the weights in half precision.
+        fast_decoding: Whether large JPEGs are decoded at a reduced size.
+
+    Raises:
+        ShiftguardError: The model cannot be loaded, or an option is not valid.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        detector: str | Detector | None = "auto",
+        adapter: str | Adapter | None = None,
+        false_alarms: float = 0.05,
+        certainty: float = 0.9,
+        head: str | None = None,
+        preprocess: Any = None,
+        classes: Sequence[str] | None = None,
+        task: Task | None = None,
+        device: DeviceLike = None,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        fast_decoding: bool = False,
+    ) -> None:
+        require(
+            batch_size is None or (isinstance(batch_size, int) and batch_size > 0),
+            f"batch_size must be a whole number above 0, not {batch_size!r}.",
+        )
+        promise = Promise(false_alarms, certainty)
+        detector = None if detector is None else detectors.registry.create(detector)
+        adapter = None if adapter is None else adapters.registry.create(adapter)
+        tapped = load_model(
+            model,
+            head=head,
+            preprocess=preprocess,
+            classes=classes,
+            task=task,
+            device=device,
+            precision=precision,
+            fast_decoding=fast_decoding,
+        )
+        batch_size = batch_size or (_STREAM_BATCH if adapter else tapped.modality.batch_size)
+        self.__setstate__((tapped, Fitted(promise, batch_size, detector), Stream(None, adapter)))
+
+    def __getstate__(self) -> tuple[TappedModel, Fitted, Stream]:
+        return self.model, self.fitted, self.state
+
+    def __setstate__(self, state: tuple[TappedModel, Fitted, Stream]) -> None:
+        self.model, self.fitted, self.state = state
+        self._lock = threading.RLock()
+
+    @property
+    def detector(self) -> Detector | None:
+        """The out-of-distribution detector."""
+        return self.fitted.detector
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """The test-time adapter, with what it has learnt from this stream."""
+        return self.state.adapter
+
+    @property
+    def drift(self) -> DriftMonitor | None:
+        """The stream's monitor, once the guard is fitted with a detector or the adapter `auto`."""
+        return self.state.monitor
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that `Verdict.label` indexes."""
+        return self.model.classes
+
+    @property
+    def p_threshold(self) -> float | None:
+        """A row is unknown when its p-value is at most this."""
+        return self.fitted.threshold.p_value if self.fitted.threshold else None
+
+    def fit(self, held_out: Any, *, train: Any = None, outliers: Any = None) -> Self:
+        """Fits the detector, sets the conformal threshold and starts a new stream.
+
+        Args:
+            held_out: In-distribution data that the model was not trained on.
+            train: More in-distribution data, for the probe and the detector's statistics only.
+            outliers: Examples of out-of-distribution inputs.
+
+        Returns:
+            The guard.
+
+        Raises:
+            ShiftguardError: The data is unreadable, too small for the promise, or has labels that
+                are not the model's classes. The guard then stays as it was.
+            UnsoundError: The detector or the adapter does not suit this model.
+        """
+        detector = self.detector and self.detector.fresh()
+        adapter = self.adapter and self.adapter.fresh()
+        blank = Fitted(self.fitted.promise, self.fitted.batch_size, detector)
+        job = Job(
+            self._open(held_out),
+            None if train is None else self._open(train),
+            None if outliers is None else self._open(outliers),
+            blank.promise if detector else None,
+            blank.batch_size,
+            blank.needs(self.model),
+            detector.wishes(self.model) if detector else (),
+            [adapter] if adapter else [],
+            [method for method in (detector, adapter) if method],
+        )
+        with plain_tensors():
+            rows = read_rows(self.model, job)
+            fitted = fit_parts(rows, blank, adapter)
+        with self._lock:
+            self.model, self.fitted, self.state = rows.model, fitted, Stream.start(fitted, adapter)
+        return self
+
+    def calibrate(self, held_out: Any) -> Self:
+        """Sets the threshold and the drift monitor's reference again, and keeps the detector.
+
+        Args:
+            held_out: New in-distribution data. It is scored through the frozen adapter.
+
+        Returns:
+            The guard.
+
+        Raises:
+            ShiftguardError: The guard has no detector, or the data is too small for the promise.
+        """
+        self.require_fitted()
+        with self._lock, plain_tensors():
+            self.fitted = recalibrate(self.model, self.fitted, self.state, self._open(held_out))
+        return self
+
+    def __call__(self, inputs: Any) -> Verdict:
+        """Judges the next rows of the stream.
+
+        Args:
+            inputs: Any form of data: a path, a list, a tensor, a dataset or a `Data`.
+
+        Returns:
+            One verdict for all rows, in input order. A row that cannot be read has an `error`.
+
+        Raises:
+            ShiftguardError: The guard is not fitted, or the model cannot take this data.
+        """
+        return self.verdict(list(self._judge_all(inputs)))
+
+    def stream(self, inputs: Any) -> Iterator[Verdict]:
+        """Judges as a call does, in constant memory.
+
+        Args:
+            inputs: Any form of data, which may be endless.
+
+        Returns:
+            An iterator of one verdict for each batch.
+
+        Raises:
+            ShiftguardError: The guard is not fitted, or the model cannot take this data.
+        """
+        return (self.verdict([judged]) for judged in self._judge_all(inputs))
+
+    def signals(self, inputs: Inputs) -> Signals:
+        """The adapted model's signals for one batch of finite inputs."""
+        with plain_tensors(), self._lock:
+            self.state.bind(self.model, inputs)
+            return self.state.adapt(self.fitted, Feed(self.model, inputs), len(inputs))[0]
+
+    def reset(self) -> None:
+        """Forgets the stream: the adapter's state and the drift monitor's."""
+        with self._lock:
+            self.state.reset()
+
+    @property
+    def stream_name(self) -> str:
+        """Tells this guard's saved streams from those of another fit."""
+        return self.fitted.stream_name or digest(self.fitted, self.state)[:16]
+
+    def with_stream(self, stream: Stream) -> Self:
+        """A guard that shares this one's model and fitted parts, and goes on with `stream`."""
+        other = copy.copy(self)
+        other.state = stream
+        return other
+
+    def without_adapter(self) -> Self:
+        """A guard that judges with the unadapted model, and goes on watching for drift."""
+        monitor, adapter = copy.deepcopy(self.drift), self.adapter
+        holds = self.state.calibrated_revision == 0 and not (adapter and adapter.has_baseline)
+        return self.with_stream(Stream(monitor, None, 0 if holds else None))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes everything but the model's weights, the state of the stream included."""
+        self.require_fitted()
+        self.model.require_unchanged()
+        with self._lock:
+            fitted = replace(self.fitted, stream_name=self.stream_name)
+            saved = SavedGuard(ModelRecord.of(self.model), fitted, self.state)
+            saving.write(Path(folder), saved)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes model, detector and threshold as one ONNX file, and checks it in ONNX Runtime.
+
+        Args:
+            path: The file, which appears only if it agrees with the guard.
+
+        Raises:
+            UnsoundError: The detector or the adapter needs more than one forward pass.
+            ShiftguardError: The model does not export, or the extra `onnx` is not installed.
+        """
+        from shiftguard.guard.export import export
+
+        self.require_fitted()
+        with self._lock, plain_tensors():
+            export(self.model, self.fitted, self.adapter, Path(path))
+
+    def __repr__(self) -> str:
+        return f"Guard({self.model.title}, detector={self.detector!s}, adapter={self.adapter!s})"
+
+    def _open(self, data: Any) -> Source:
+        return open_data(data, self.model.modality)
+
+    def require_fitted(self) -> None:
+        needed = self.detector or (self.adapter and self.adapter.needs_held_out)
+        require(
+            self.fitted.rows or not (needed or self.model.probed),
+            "This guard is not fitted. Call fit(held_out), or pass held_out= to adapt, with normal "
+            "data that the model was not trained on.",
+        )
+
+    def verdict(self, batches: Sequence[Judged]) -> Verdict:
+        return Verdict.of(batches, self.fitted.column_names(self.model), self.classes)
+
+    def _judge_all(self, inputs: Any) -> Iterator[Judged]:
+        self.require_fitted()
+        batches = prepared_batches(self.model, self._open(inputs), self.fitted.batch_size)
+        return map(self._judge, batches)
+
+    def _judge(self, prepared: Prepared) -> Judged:
+        """Without an adapter, threads run the model side by side."""
+        with plain_tensors():
+            with self._lock:
+                model, fitted, stream = self.__getstate__()
+                if prepared.inputs is not None:
+                    stream.bind(model, prepared.inputs)
+                if stream.adapter:
+                    return judge_adapted(model, fitted, stream, prepared)
+            judged = judge(model, fitted, prepared)
+            with self._lock:
+                return watch(stream, judged)
+
+
+def load(
+    folder: str | os.PathLike[str],
+    model: ModelLike | None = None,
+    *,
+    preprocess: Any = None,
+    device: DeviceLike = None,
+) -> Guard:
+    """Opens a saved guard, of this or any earlier release.
+
+    Args:
+        folder: What `Guard.save` or `shiftguard fit` wrote.
+        model: A module of your own, which is passed again. A model by name is found by itself.
+        preprocess: Likewise, a preprocessing function of your own.
+        device: By default a GPU for a model by name, and a module's own device.
+
+    Returns:
+        The guard.
+
+    Raises:
+        ShiftguardError: The folder is damaged, a plug-in that it uses is missing, or the model is
+            not the one that the guard was fitted with.
+    """
+    with plain_tensors():
+        saved = saving.read(Path(folder), SavedGuard)
+        tapped = saved.model.restore(model, preprocess, device)
+        guard = Guard.__new__(Guard)
+        guard.__setstate__((tapped, saved.fitted.to(tapped.device), saved.stream.to(tapped.device)))
+    return guard

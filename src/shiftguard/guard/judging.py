@@ -1,0 +1,71 @@
+"""One batch, from the model's inputs to its place in a verdict."""
+
+from dataclasses import replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters import Feed
+from shiftguard.core import Signals
+from shiftguard.data.prepared import Prepared
+from shiftguard.guard.extraction import NOT_FINITE
+from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.step import Columns, columns, step
+from shiftguard.guard.stream import Stream
+from shiftguard.guard.verdict import Judged
+from shiftguard.modalities.base import with_errors
+from shiftguard.models import TappedModel
+
+
+def judge(model: TappedModel, fitted: Fitted, prepared: Prepared) -> Judged:
+    """By the unadapted model. It touches no stream, so threads and ranks may do it side by side."""
+    result = None if prepared.inputs is None else step(model, fitted, prepared.inputs)
+    return _judged(model, fitted, prepared, result)
+
+
+def watch(stream: Stream, judged: Judged) -> Judged:
+    """Shows the result of `judge` to the stream, which must see the batches in order."""
+    if stream.monitor is None or not judged.columns:
+        return judged
+    drifted = stream.monitor.update(judged.columns["observed"], len(judged.errors))
+    return _marked(judged, stream, drifted)
+
+
+def judge_adapted(model: TappedModel, fitted: Fitted, stream: Stream, prepared: Prepared) -> Judged:
+    if prepared.inputs is None:
+        return _judged(model, fitted, prepared, None)
+    feed = Feed(model, prepared.inputs, fitted.needs(model))
+    signals, drifted = stream.adapt(fitted, feed, len(prepared.errors))
+    judged = _judged(model, fitted, prepared, (signals, columns(fitted, signals)))
+    return _marked(judged, stream, drifted)
+
+
+def _marked(judged: Judged, stream: Stream, drifted: Tensor) -> Judged:
+    calibrated = judged.columns["judged"] & ~drifted & stream.keeps_promise
+    return replace(judged, columns=judged.columns | {"calibrated": calibrated})
+
+
+def _judged(
+    model: TappedModel, fitted: Fitted, prepared: Prepared, result: tuple[Signals, Columns] | None
+) -> Judged:
+    batch, ran = prepared.batch, [error is None for error in prepared.errors]
+    texts, detector = model.modality.texts(batch.items), fitted.detector
+    explanations = [None] * len(batch) if texts and detector and detector.explains else None
+    if result is None or prepared.inputs is None:
+        return Judged(batch.sources, prepared.errors, ran, texts, explanations)
+    signals, found = result[0], {name: column.cpu() for name, column in result[1].items()}
+    if (
+        texts
+        and detector
+        and explanations
+        and (flagged := found["unknown"] & found["judged"]).any()
+    ):
+        rows = torch.tensor(list(compress(range(len(ran)), ran)))[flagged].tolist()
+        contributions = detector.explain(signals[flagged.to(signals.features.device)])
+        parts = model.modality.explain(
+            contributions, prepared.inputs[flagged], [texts[row] for row in rows]
+        )
+        explanations = list(map(dict(zip(rows, parts, strict=True)).get, range(len(batch))))
+    errors = with_errors(prepared.errors, ~found["judged"], NOT_FINITE)
+    return Judged(batch.sources, errors, ran, texts, explanations, found)

@@ -1,0 +1,67 @@
+"""From a ready batch to the verdict's columns, as pure tensor code.
+
+It reads nothing back to the host and changes no state, so that the eager path, the ONNX export and
+`torch.compile(fullgraph=True)` all run this one function.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftguard.core import Inputs, Signals
+from shiftguard.guard.fitted import Fitted
+from shiftguard.models import TappedModel
+
+Columns = dict[str, Tensor]
+
+# What a row that could not be judged shows, and in which type.
+UNJUDGED: dict[str, tuple[Any, torch.dtype]] = {
+    "label": (-1, torch.int64),
+    "confidence": (torch.nan, torch.float32),
+    "logits": (torch.nan, torch.float32),
+    "score": (torch.inf, torch.float32),
+    "p_value": (0.0, torch.float64),
+    "unknown": (True, torch.bool),
+    "calibrated": (False, torch.bool),
+}
+
+
+def step(model: TappedModel, fitted: Fitted, inputs: Inputs) -> tuple[Signals, Columns]:
+    """The unadapted model's signals and columns, with what the drift monitor is to see."""
+    signals = model(inputs, fitted.needs(model))
+    found = columns(fitted, signals)
+    if fitted.projection:
+        score = None if fitted.drift_detector else found["score"]
+        found["observed"] = observe(fitted, signals, inputs, score)
+    return signals, found
+
+
+def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> Columns:
+    """The column "judged" is false where the output is not finite, or the row is not `usable`."""
+    judged, found = signals.finite() if usable is None else signals.finite() & usable, {}
+    if signals.logits is not None:
+        found["logits"] = signals.logits
+        found["label"] = signals.logits.argmax(1)
+        found["confidence"] = signals.logits.softmax(1).amax(1)
+    if fitted.detector and fitted.threshold:
+        found["score"] = fitted.detector(signals)
+        found["p_value"], found["unknown"] = fitted.threshold(found["score"])
+        judged = judged & ~found["score"].isnan()
+    return {name: _filled(name, x, judged) for name, x in found.items()} | {"judged": judged}
+
+
+def observe(
+    fitted: Fitted, signals: Signals, inputs: Inputs | None, score: Tensor | None = None
+) -> Tensor:
+    """What the drift monitor sees of unadapted rows. It skips those that are not finite."""
+    assert fitted.projection is not None
+    score = fitted.watcher(signals) if score is None else score
+    observed: Tensor = fitted.projection(signals, score.where(signals.finite(), torch.nan), inputs)
+    return observed
+
+
+def _filled(name: str, column: Tensor, judged: Tensor) -> Tensor:
+    if column.dtype == torch.bool:  # ONNX Runtime has no Where for booleans
+        return column | ~judged
+    return torch.where(judged[:, None] if column.ndim == 2 else judged, column, UNJUDGED[name][0])

@@ -1,0 +1,81 @@
+"""All that changes as rows pass: one drift monitor, and the adapter's state."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shiftguard.adapters.base import Adapter, Feed, Finding
+from shiftguard.core import Inputs, Signals
+from shiftguard.drift.monitor import DriftMonitor
+from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.step import observe
+from shiftguard.models import TappedModel
+from shiftguard.parts import Part
+
+_SAMPLE_EVERY = 8  # rows, where the monitor needs an unadapted pass of its own
+
+
+class Stream(Part, tag="stream"):
+    """It serves one batch at a time, so its caller holds a lock."""
+
+    monitor: DriftMonitor | None
+    adapter: Adapter | None
+    calibrated_revision: int | None = 0  # of the adapter, when the threshold was set
+
+    def __post_init__(self) -> None:
+        self._bound_to: TappedModel | None = None
+
+    @classmethod
+    def start(cls, fitted: Fitted, adapter: Adapter | None) -> Self:
+        return cls(DriftMonitor.on(fitted.drift) if fitted.drift else None, adapter)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bound_to": None}
+
+    def bind(self, model: TappedModel, inputs: Inputs) -> None:
+        """Gets model and adapter ready, before the first batch and after a load, move or reset."""
+        if self._bound_to is not model:
+            model.trace(inputs)
+            if self.adapter:
+                self.adapter.attach(model)
+            self._bound_to = model
+
+    def reset(self) -> None:
+        self._bound_to = None
+        for part in filter(None, (self.monitor, self.adapter)):
+            part.reset()
+        if self.calibrated_revision != 0:  # the state that the threshold was set for is gone
+            self.calibrated_revision = None
+
+    @property
+    def keeps_promise(self) -> bool:
+        """Whether rows are answered by the function that the threshold was set for."""
+        revision = self.adapter.revision if self.adapter else 0
+        return revision is not None and revision == self.calibrated_revision
+
+    def adapt(self, fitted: Fitted, feed: Feed, rows: int) -> tuple[Signals, Tensor]:
+        """The adapted signals, and which rows are drifted. `rows` counts unusable ones too."""
+        drifted = self._watch_source(fitted, feed, rows) if self.monitor else torch.tensor(False)
+        return self.adapted(feed), drifted
+
+    def adapted(self, feed: Feed) -> Signals:
+        assert self.adapter is not None
+        signals: Signals = self.adapter(feed)
+        return replace(signals, extras=feed.source.extras) if feed.needs else signals
+
+    def _watch_source(self, fitted: Fitted, feed: Feed, rows: int) -> Tensor:
+        """The monitor watches the unadapted model, or a cure would look like the drift's end."""
+        assert self.monitor is not None and self.adapter is not None
+        position, seen = self.monitor.rows, feed
+        if not (feed.needs or self.adapter.reads_source):
+            sample = torch.arange(len(feed.inputs))[-position % _SAMPLE_EVERY :: _SAMPLE_EVERY]
+            seen = Feed(feed.model, replace(feed.inputs, keep_output=False)[sample])
+        source = seen.source if len(seen.inputs) else None
+        observed = observe(fitted, source, seen.inputs) if source else torch.empty(0, 0)
+        drifted = self.monitor.update(observed, rows)
+        if self.adapter.follows_drift:
+            usable = source and source[source.finite()]
+            feed.finding = Finding(self.monitor.ongoing, position, usable, fitted.watcher)
+        return drifted if seen is feed else torch.tensor(self.monitor.ongoing)

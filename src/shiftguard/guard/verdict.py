@@ -1,0 +1,95 @@
+"""What the guard says about each row."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shiftguard.core.signals import spread
+from shiftguard.guard.step import UNJUDGED
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One batch on its way to a verdict."""
+
+    sources: Sequence[str]
+    errors: Sequence[str | None]
+    ran: Sequence[bool]  # the rows that reached the model, which are those of `columns`
+    texts: Sequence[str | None] | None = None
+    explanations: Sequence[Any] | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """One entry for each row, in input order, on the CPU. What does not apply is None."""
+
+    source: list[str]  # a path, a file with its line, or a position
+    text: list[str | None] | None = None
+    label: Tensor | None = None  # an index into `guard.classes`, or −1 with an error
+    label_name: list[str | None] | None = None
+    confidence: Tensor | None = None
+    logits: Tensor | None = None
+    score: Tensor | None = None  # higher is more unknown
+    p_value: Tensor | None = None
+    unknown: Tensor | None = None
+    calibrated: Tensor | None = None  # false where the false-alarm promise is void
+    explanation: list[Any] | None = None  # for a flagged text, the tokens that drove its score
+    error: list[str | None] = field(default_factory=list)  # why a row could not be judged
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[Judged], names: Sequence[str], classes: Sequence[str] | None
+    ) -> "Verdict":
+        """`names` are the tensor columns that apply."""
+        errors = [error for batch in batches for error in batch.errors]
+        ran = torch.tensor([row for batch in batches for row in batch.ran], dtype=torch.bool)
+        fields: dict[str, Any] = {}
+        for name in names:
+            fill, dtype = UNJUDGED[name]
+            empty = torch.empty((0, len(classes or ())) if name == "logits" else (0,), dtype=dtype)
+            values = torch.cat([b.columns[name] for b in batches if b.columns] or [empty])
+            fields[name] = spread(values, ran, fill)
+        if "label" in fields and classes:
+            fields["label_name"] = [
+                classes[x] if x >= 0 else None for x in fields["label"].tolist()
+            ]
+        if any(batch.texts is not None for batch in batches):
+            fields["text"] = [x for b in batches for x in b.texts or [None] * len(b.errors)]
+        if any(batch.explanations is not None for batch in batches):
+            fields["explanation"] = [
+                x for b in batches for x in b.explanations or [None] * len(b.errors)
+            ]
+        return cls(
+            [source for batch in batches for source in batch.sources], error=errors, **fields
+        )
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def columns(self, logits: bool = False) -> dict[str, Any]:
+        """The fields that apply, as lists and NumPy arrays."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values["logits"] = list(self.logits.numpy()) if logits and self.logits is not None else None
+        return {
+            name: value.numpy() if isinstance(value, Tensor) else value
+            for name, value in values.items()
+            if value is not None
+        }
+
+    def to_pandas(self, logits: bool = False) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.columns(logits))
+
+    def __repr__(self) -> str:
+        unknown = "" if self.unknown is None else f", {int(self.unknown.sum())} unknown"
+        errors = sum(error is not None for error in self.error)
+        return f"<Verdict: {len(self)} rows{unknown}, {errors} with errors>"

@@ -1,0 +1,1 @@
+"""Faster ways to run a model, which give its answers within rounding."""
