@@ -24,6 +24,7 @@ def check(
     model: options.OwnModel = None,
     device: options.Device = None,
     input_column: options.InputColumn = None,
+    group_column: options.GroupColumn = None,
     encoding: options.Encoding = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
@@ -34,7 +35,7 @@ def check(
     from shiftguard.cli.summaries import summarise
     from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.core import progress
-    from shiftguard.data import Data, open_data
+    from shiftguard.data import open_data
     from shiftguard.errors import require
     from shiftguard.evaluation.tally import Tally
     from shiftguard.report import CheckReport
@@ -52,8 +53,8 @@ def check(
         loaded.drift is not None or not fail_on_drift,
         "This guard has no drift monitor. Fit it with a detector, or leave out --fail-on-drift.",
     )
-    reading = Data(data, input_column=input_column, encoding=encoding)
-    source = open_data(reading, loaded.model.modality)
+    read = options.Reader(input_column=input_column, group_column=group_column, encoding=encoding)
+    source = open_data(read(data), loaded.model.modality)
     require(source.size, f"{data} has no rows. Check the file.")
     folder = sharding.folder(resume and not loaded.adapter, shards, output or report)
 

@@ -29,11 +29,14 @@ def compare(
     false_alarms: options.FalseAlarms = 0.05,
     certainty: options.Certainty = 0.9,
     head: options.HeadPath = None,
+    classes: options.Classes = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     input_column: options.InputColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
+    group_column: options.GroupColumn = None,
+    groups: options.UseGroups = True,
     encoding: options.Encoding = None,
 ) -> None:
     """Rank the detectors on your own known and unknown data."""
@@ -44,8 +47,14 @@ def compare(
     from shiftguard.report import comparison_page
 
     options.require_apart(output, [held_out, known, train, outliers, *unknown])
-    read = options.reader(input_column, label_column, labels, encoding)
-    read_unlabelled = options.reader(input_column, None, False, encoding)
+    read = options.Reader(
+        input_column=input_column,
+        label_column=label_column,
+        labels=labels,
+        group_column=group_column,
+        groups=groups,
+        encoding=encoding,
+    )
     distinct = len({path.stem for path in unknown}) == len(unknown)
     with (
         table_writer(output) if output else nullcontext() as write,
@@ -55,15 +64,16 @@ def compare(
         result = comparison.compare(
             **options.model_arguments(model),
             held_out=read(held_out),
-            unknown={x.stem if distinct else str(x): read_unlabelled(x) for x in unknown},
-            known=read_unlabelled(known),
+            unknown={x.stem if distinct else str(x): read.inputs(x) for x in unknown},
+            known=read.inputs(known),
             train=read(train),
-            outliers=read_unlabelled(outliers),
+            outliers=read.inputs(outliers),
             detectors=detector or None,
             extra_passes=extra_passes,
             false_alarms=false_alarms,
             certainty=certainty,
             head=head,
+            classes=options.class_names(classes),
             device=device,
             batch_size=batch_size,
         )

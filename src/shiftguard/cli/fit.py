@@ -17,6 +17,7 @@ def fit(
     false_alarms: options.FalseAlarms = 0.05,
     certainty: options.Certainty = 0.9,
     head: options.HeadPath = None,
+    classes: options.Classes = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     precision: Annotated[
@@ -28,6 +29,8 @@ def fit(
     input_column: options.InputColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
+    group_column: options.GroupColumn = None,
+    groups: options.UseGroups = True,
     encoding: options.Encoding = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
@@ -41,8 +44,14 @@ def fit(
     from shiftguard.guard import saving
     from shiftguard.guard.guard import Guard
 
-    read = options.reader(input_column, label_column, labels, encoding)
-    read_unlabelled = options.reader(input_column, None, False, encoding)
+    read = options.Reader(
+        input_column=input_column,
+        label_column=label_column,
+        labels=labels,
+        group_column=group_column,
+        groups=groups,
+        encoding=encoding,
+    )
     saving.require_free(output)
     distributed.claim_gpu(device)
     guard = Guard(
@@ -52,12 +61,13 @@ def fit(
         false_alarms=false_alarms,
         certainty=certainty,
         head=head,
+        classes=options.class_names(classes),
         device=device,
         batch_size=batch_size,
         precision=precision,
         fast_decoding=fast_decoding,
     )
-    data = (read(held_out), read(train), read_unlabelled(outliers))
+    data = (read(held_out), read(train), read.inputs(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
     folder = sharding.folder(resume, shards, output)
     with distributed.coordinated(guard, sources, folder) as coordinator:

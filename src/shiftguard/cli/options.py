@@ -4,7 +4,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,6 +36,14 @@ BatchSize = Annotated[int | None, Option(min=1, help="Rows at a time.")]
 InputColumn = Annotated[str | None, Option(help="Instead of 'text' or 'image'.")]
 LabelColumn = Annotated[str | None, Option(help="Instead of 'label_name' and 'label'.")]
 UseLabels = Annotated[bool, Option(help="Whether subfolders and label columns are classes.")]
+GroupColumn = Annotated[
+    str | None, Option(help="Instead of 'group': rows that belong together, as of one patient.")
+]
+UseGroups = Annotated[bool, Option(help="Whether a 'group' column is read.")]
+Classes = Annotated[
+    str | None,
+    Option(help="The class names: separated by commas, or a text file of one name a line."),
+]
 Encoding = Annotated[str | None, Option(help="Of text files. Detected by default.")]
 
 
@@ -55,14 +64,44 @@ def model_arguments(model: str | None) -> dict[str, Any]:
     return dict(zip(("model", "preprocess"), pair, strict=False))
 
 
-def reader(
-    input_column: str | None, label_column: str | None, labels: bool, encoding: str | None
-) -> Callable[[Path | None], "Data | None"]:
-    """Applies the options for reading data to a path, if one was given."""
-    from shiftguard.data import Data
+@dataclass(frozen=True, kw_only=True)
+class Reader:
+    """The options for reading data, named as in `Data`."""
 
-    columns = {"input_column": input_column, "label_column": label_column}
-    return lambda path: Data(path, **columns, labels=labels, encoding=encoding) if path else None
+    input_column: str | None
+    label_column: str | None = None
+    labels: bool = True
+    group_column: str | None
+    groups: bool = True
+    encoding: str | None
+
+    def __call__(self, path: Path | None) -> "Data | None":
+        from shiftguard.data import Data
+
+        return Data(path, **vars(self)) if path else None
+
+    def inputs(self, path: Path | None) -> "Data | None":
+        """For data that needs neither the label column nor the group column."""
+        return replace(self, label_column=None, labels=False, group_column=None)(path)
+
+
+def class_names(classes: str | None) -> list[str] | None:
+    if classes is None:
+        return None
+    if os.path.isfile(classes):  # noqa: PTH113 (a long list is no error here)
+        try:
+            names = Path(classes).read_text(encoding="utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ShiftguardError(f"Cannot read {classes} as UTF-8 text: {error}") from error
+    else:
+        names = classes.split(",")
+        require(
+            len(names) > 1 or not (Path(classes).suffix or os.sep in classes),
+            f"There is no file {classes}. Pass --classes a file, or names separated by commas.",
+        )
+    names = [name.strip() for name in names]
+    require(names and all(names), "--classes has an empty name. Name each class, in order.")
+    return names
 
 
 def open_guard(folder: Path, model: str | None, device: str | None) -> "Guard":

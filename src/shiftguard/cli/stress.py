@@ -49,10 +49,13 @@ def stress(
     ] = None,
     seed: Annotated[int, Option(min=0, help="Of the sample, the shifts and the order.")] = 0,
     head: options.HeadPath = None,
+    classes: options.Classes = None,
     device: options.Device = None,
     batch_size: options.BatchSize = 64,
     input_column: options.InputColumn = None,
     label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
+    groups: options.UseGroups = True,
     encoding: options.Encoding = None,
 ) -> None:
     """Measure what shift costs a model, and which adapter wins it back."""
@@ -64,7 +67,13 @@ def stress(
     from shiftguard.report import stress_page
 
     options.require_apart(output, [data, held_out, unknown, *(shifted or ())])
-    read = options.reader(input_column, label_column, True, encoding)
+    read = options.Reader(
+        input_column=input_column,
+        label_column=label_column,
+        group_column=group_column,
+        groups=groups,
+        encoding=encoding,
+    )
     with ExitStack() as stack:
         write_page = stack.enter_context(page_writer(report))
         whole = write = None
@@ -83,10 +92,11 @@ def stress(
                 severity=severity,
                 rows=rows,
                 held_out=read(held_out),
-                unknown=options.reader(input_column, None, False, encoding)(unknown),
+                unknown=read.inputs(unknown),
                 batch_size=batch_size or 64,
                 seed=seed,
                 head=head,
+                classes=options.class_names(classes),
                 device=device,
             )
         _show(result)

@@ -23,7 +23,7 @@ class Batch:
     sources: Sequence[str]
     labels: Sequence[Any] | None = None
     label_names: Sequence[Any] | None = None
-    groups: Sequence[Any] | None = None
+    groups: Sequence[Any] | None = None  # from `open_data`, each is a string or None
 
     def __len__(self) -> int:
         return len(self.sources)

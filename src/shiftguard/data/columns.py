@@ -20,6 +20,7 @@ class Columns:
     modality: Modality
     input: str | None = None
     label: str | None = None
+    group: str | None = None
 
     @property
     def input_names(self) -> list[str]:
@@ -28,10 +29,14 @@ class Columns:
     def has_input(self, header: Iterable[str]) -> bool:
         return not set(map(canonical, header)).isdisjoint(map(canonical, self.input_names))
 
-    def find(self, header: Iterable[str], where: str) -> dict[str, str]:
-        """The table's own column name for each field of `Row` that it has."""
+    def find(self, header: Iterable[str], where: str, keywords: bool = False) -> dict[str, str]:
+        """The table's own column name for each field of `Row` that it has.
+
+        With `keywords`, the other columns are a model's keyword tensors, and make up the input.
+        """
         header = list(header)
-        wanted = {"item": self.input_names, "label": [self.label or "label"], "group": ["group"]}
+        labels = [self.label] if self.label else ["label", "labels"] if keywords else ["label"]
+        wanted = {"item": self.input_names, "label": labels, "group": [self.group or "group"]}
         if not self.label:
             wanted["label_name"] = ["label_name"]
         found = {}
@@ -42,15 +47,24 @@ class Columns:
                 found[field] = matches[0]
         listed = ", ".join(map(repr, header[:12])) or "none"
         require(
-            "item" in found,
+            "item" in found or keywords,
             f"{where} has no column {' or '.join(map(repr, self.input_names))}; its columns are "
             f"{listed}. Name the right one with --input-column or sg.Data(..., input_column=...).",
         )
-        require(
-            "label" in found or not self.label,
-            f"{where} has no column {self.label!r}; its columns are {listed}.",
-        )
+        for field, name in (("label", self.label), ("group", self.group)):
+            require(
+                field in found or not name,
+                f"{where} has no column {name!r}; its columns are {listed}.",
+            )
         return found
+
+    def require_no_group(self, where: str) -> None:
+        """For data without columns."""
+        require(
+            not self.group,
+            f"{where} has no columns, so none is {self.group!r}. List the inputs in a table, or "
+            "pass one id for each row with sg.Data(..., groups=[...]).",
+        )
 
     def row(
         self, record: Mapping[str, Any], found: Mapping[str, str], source: str, folder: Path

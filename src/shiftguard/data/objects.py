@@ -17,7 +17,7 @@ from shiftguard.errors import require
 from shiftguard.modalities.base import as_tensor
 
 _NAME = "the data"
-_LABEL_KEYS = ("label", "labels")
+_FIELDS = {"label": "labels", "label_name": "label_names", "group": "groups"}
 
 
 def open_object(data: Any, columns: Columns) -> Source:
@@ -26,6 +26,7 @@ def open_object(data: Any, columns: Columns) -> Source:
     if isinstance(data, Image.Image):
         return open_object([data], columns)
     if _is_numeric(data):
+        columns.require_no_group("A tensor")
         return _open_tensors(data)
     if _is_instance(data, "pandas", "DataFrame"):
         data = {name: data[name].tolist() for name in data.columns}
@@ -64,8 +65,11 @@ def _is_instance(data: object, library: str, kind: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(library), kind, ()))
 
 
-def _open_tensors(data: Any) -> Source:
-    """One tensor, or a mapping of the model's keyword arguments, with a row on the first axis."""
+def _open_tensors(data: Any, **beside: list[Any]) -> Source:
+    """One tensor, or a mapping of the model's keyword arguments, with a row on the first axis.
+
+    `beside` holds other fields of `Batch`.
+    """
     first = next(iter(data.values())) if isinstance(data, Mapping) else data
     require(
         first.ndim > 1 or first.shape == (0,),
@@ -77,21 +81,28 @@ def _open_tensors(data: Any) -> Source:
             rows = slice(start, start + batch_size)
             sources = list(map(str, range(len(first))[rows]))
             if isinstance(data, Mapping):
-                tensors = {name: as_tensor(values[rows]) for name, values in data.items()}
-                labels = [as_list(tensors.pop(key)) for key in _LABEL_KEYS if key in tensors]
-                yield Batch(tensors, sources, *labels[:1])
+                items: Any = {name: as_tensor(values[rows]) for name, values in data.items()}
             else:
-                yield Batch(as_tensor(data[rows]), sources)
+                items = as_tensor(data[rows])
+            yield Batch(items, sources, **{name: x[rows] for name, x in beside.items()})
 
     return Source(_NAME, len(first), batches, ready=True)
 
 
 def _open_columns(data: Mapping[str, Any], columns: Columns) -> Source:
-    if data and all(map(_is_numeric, data.values())) and not columns.has_input(data):
-        return _open_tensors(data)
-    found = {name: data[name] for name in columns.find(data, "The table").values()}
-    require(len({*map(len, found.values())}) == 1, "The table's columns differ in length.")
-    records = [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
+    keywords = not (columns.input or columns.has_input(data))
+    found = columns.find(data, "The table", keywords)
+    others = {name: x for name, x in data.items() if name not in found.values()}
+    if keywords and not (others and all(map(_is_numeric, others.values()))):
+        columns.find(data, "The table")
+    used = {name: data[name] for name in found.values()}
+    inputs = others if keywords else data[found["item"]]
+    lengths = {*map(len, used.values()), *([len(next(iter(others.values())))] if keywords else [])}
+    require(len(lengths) == 1, "The table's columns differ in length.")
+    if keywords or _is_numeric(inputs):
+        beside = {_FIELDS[x]: as_list(data[name]) for x, name in found.items() if x != "item"}
+        return _open_tensors(inputs, **beside)
+    records = [dict(zip(used, row, strict=True)) for row in zip(*used.values(), strict=True)]
     return open_object(records, columns)
 
 
@@ -102,10 +113,11 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
         return _row(item[0], source, columns)
     if isinstance(item, Mapping):
         if not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item):
-            label = next((item[key] for key in _LABEL_KEYS if key in item), None)
-            tensors = {k: v for k, v in item.items() if k not in _LABEL_KEYS and np.ndim(v)}
-            return Row(tensors, source, label)
+            found = columns.find(item, "The data", keywords=True)
+            tensors = {k: v for k, v in item.items() if k not in found.values() and np.ndim(v)}
+            return Row(tensors, source, **{field: item[name] for field, name in found.items()})
         return columns.row(item, columns.find(item, "The data"), source, Path())
+    columns.require_no_group("The data")
     is_path = isinstance(item, Path) or (isinstance(item, str) and columns.modality.reads_files)
     return Row(item, str(item) if is_path else source)
 

@@ -1,7 +1,7 @@
 """The one entry for every form of data."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class Data:
     input_column: str | None = None  # instead of `text` or `image`
     label_column: str | None = None  # instead of `label_name` and `label`
     labels: bool = True  # False where subfolders or a `label` column are not classes
+    group_column: str | None = None  # instead of `group`
+    groups: bool | Iterable[Any] = True  # one id for each row, or False to ignore a `group` column
     encoding: str | None = None  # of a text file; detected by default
 
 
@@ -33,13 +35,26 @@ def open_data(data: Any, modality: Modality | str | None) -> Source:
     modality = modality if isinstance(modality, Modality) else BY_NAME[modality]()
     options = data if isinstance(data, Data) else Data(data)
     data = options.data
+    require(
+        options.groups is True or not options.group_column,
+        "Pass either group_column (--group-column) or groups (--no-groups), not both.",
+    )
+    columns = Columns(modality, options.input_column, options.label_column, options.group_column)
     if _is_pair(data):
-        source = _with_labels(open_data(replace(options, data=data[0]), modality), data[1])
+        inputs = open_data(replace(options, data=data[0], groups=True), modality)
+        source = _with(inputs, "labels", data[1])
+    elif isinstance(data, Data | Source):
+        require(columns == Columns(modality), "Name columns in the innermost sg.Data.")
+        source = open_data(data, modality)
     elif isinstance(data, str | os.PathLike):
-        source = _open_path(Path(data), options, modality)
+        source = _open_path(Path(data), options, columns)
     else:
-        source = open_object(data, Columns(modality, options.input_column, options.label_column))
-    return source if options.labels else _with_labels(source, None)
+        source = open_object(data, columns)
+    if not options.labels:
+        source = _with(source, "labels", None)
+    if options.groups is not True:
+        source = _with(source, "groups", None if options.groups is False else options.groups)
+    return replace(source, batches=lambda size: map(_with_group_ids, source.batches(size)))
 
 
 def _is_pair(data: Any) -> bool:
@@ -49,18 +64,18 @@ def _is_pair(data: Any) -> bool:
     return isinstance(data[1], Sequence) or getattr(data[1], "ndim", 0) in (1, 2)
 
 
-def _open_path(path: Path, options: Data, modality: Modality) -> Source:
-    path = path.expanduser()
+def _open_path(path: Path, options: Data, columns: Columns) -> Source:
+    path, modality = path.expanduser(), columns.modality
     hint = "" if modality.reads_files else " A bare string is a path: pass one text as [text]."
     # Unlike Path.exists, this does not raise on a text too long to be a file name.
     require(os.path.exists(path), f"There is no file or folder {str(path)[:200]!r}.{hint}")  # noqa: PTH110
     suffix = path.suffix.lower()
-    columns = Columns(modality, options.input_column, options.label_column)
     try:
         if suffix in tables.SUFFIXES and not path.is_dir():
             return tables.open_table(path, columns, options.encoding)
         formats = ", ".join(tables.SUFFIXES)
         require(modality.reads_files, f"A text model cannot read {path}. Pass a {formats} file.")
+        columns.require_no_group(str(path))
         if path.is_dir():
             return folders.open_folder(path)
         require(
@@ -72,19 +87,46 @@ def _open_path(path: Path, options: Data, modality: Modality) -> Source:
         raise ShiftguardError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def _with_labels(source: Source, labels: Any) -> Source:
-    labels = None if labels is None else as_list(labels)
+def _with(source: Source, field: str, values: Any) -> Source:
+    """Replaces the source's labels or groups, by one value for each row or by none."""
     require(
-        labels is None or source.size in (None, len(labels)),
-        f"There are {source.size} inputs and {len(labels or ())} labels. Give one label an input.",
+        values is None or (isinstance(values, Iterable) and not isinstance(values, str | Mapping)),
+        f"{field} must be a list with one value for each row, not a {type(values).__name__}.",
+    )
+    values = None if values is None else as_list(values)
+    advice = "Give one for each input."
+    require(
+        values is None or source.size in (None, len(values)),
+        f"There are {source.size} inputs and {len(values or ())} {field}. {advice}",
     )
 
     def batches(batch_size: int) -> Iterator[Batch]:
-        start = 0
+        end = 0
         for batch in source.batches(batch_size):
-            some = None if labels is None else labels[start : start + len(batch)]
-            require(some is None or len(some) == len(batch), "There are more inputs than labels.")
-            yield replace(batch, labels=some, label_names=None)
-            start += len(batch)
+            start, end = end, end + len(batch)
+            require(values is None or end <= len(values), f"There are too few {field}. {advice}")
+            changes: dict[str, Any] = {field: values and values[start:end]}
+            if field == "labels":
+                changes["label_names"] = None
+            yield replace(batch, **changes)
+        require(end >= len(values or ()), f"There are more {field} than inputs. {advice}")
 
     return replace(source, batches=batches)
+
+
+def _with_group_ids(batch: Batch) -> Batch:
+    if batch.groups is None or all(group is None for group in batch.groups):
+        return batch
+    return replace(batch, groups=list(map(_group_id, batch.groups)))
+
+
+def _group_id(value: Any) -> str | None:
+    """7, 7.0 and "7" are one group, whichever file or library they come from."""
+    import pandas
+
+    if not isinstance(value, str):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if pandas.isna(value) is True:
+            return None
+    whole = isinstance(value, float) and value.is_integer()
+    return str(int(value) if whole else value).strip() or None
