@@ -25,12 +25,28 @@ _MODULE_ATTRIBUTES = (*vars(nn.Module()), "_rebuilt")
 
 
 def fitted(initial: Any = None, *, init: Literal[False] = False) -> Any:
-    """A field that `fit` sets."""
+    """Declares a field that `fit` sets. It is saved, and is no option of the constructor.
+
+    Args:
+        initial: Its value before `fit`. Each object gets a copy.
+        init: Always false. It tells type checkers that the constructor does not take the field.
+
+    Returns:
+        The field's declaration, as in `mean: Tensor = fitted()`.
+    """
     return dataclasses.field(init=init, repr=False, default_factory=lambda: copy.copy(initial))
 
 
 def streaming(initial: Any = None, *, init: Literal[False] = False) -> Any:
-    """A field that changes along a stream, and that `reset` restores."""
+    """Declares a field that changes along a stream, and that `reset` restores.
+
+    Args:
+        initial: Its value at the start of a stream. Each object gets a copy.
+        init: Always false. It tells type checkers that the constructor does not take the field.
+
+    Returns:
+        The field's declaration, as in `rows: int = streaming(0)`.
+    """
     declared = fitted(initial, init=init)
     declared.metadata = {"initial": initial}
     return declared
@@ -38,10 +54,17 @@ def streaming(initial: Any = None, *, init: Literal[False] = False) -> Any:
 
 @dataclass_transform(eq_default=False, field_specifiers=(fitted, streaming))
 class Part(nn.Module):
-    """Subclasses are dataclasses. Tensor fields become buffers, which keep their precision.
+    """A module whose typed fields are all of its state, so that it can be saved as data.
 
-    A field holds a tensor, bytes, a part, a JSON value, or a list, tuple or dict of these.
+    Subclasses are dataclasses. A field holds a tensor, bytes, a part, a JSON value, or a list,
+    tuple or dict of these. Tensor fields become buffers, which change device but keep their
+    precision.
+
     `class Mine(Part, tag="mine")` names it in saved guards, so that it can be renamed or moved.
+    Without a tag, its module and class name serve.
+
+    Raises:
+        ShiftguardError: A subclass takes a tag that a class of another module has.
     """
 
     tag: ClassVar[str]
@@ -70,6 +93,7 @@ class Part(nn.Module):
 
     @classmethod
     def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        """Returns the declared fields by name, the inherited ones first."""
         return {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -96,7 +120,7 @@ class Part(nn.Module):
                 setattr(self, name, copy.copy(field.metadata["initial"]))
 
     def undeclared(self) -> dict[str, Any]:
-        """A summary of each attribute that is no field, by which a change to it shows."""
+        """Returns a summary of each attribute that is no field, by which a change to it shows."""
         if type(self).__module__.startswith("shiftguard."):
             return {}
         values = {**vars(self), **self._buffers, **self._parameters, **self._modules}
@@ -108,7 +132,7 @@ class Part(nn.Module):
         }
 
     def restarted(self) -> Self:
-        """A copy that has seen no stream, and shares the fitted tensors."""
+        """Returns a copy that has seen no stream, and shares the fitted tensors."""
         other = copy.deepcopy(self, {id(tensor): tensor for tensor in self.buffers()})
         other.reset()
         return other
@@ -133,7 +157,18 @@ class HostPart(Part):
 
 
 class Method(Part):
-    """A detector or an adapter. Its options are checked against their annotations."""
+    """A detector or an adapter.
+
+    A subclass that sets `name` is registered under it, and saved with the tag `role:name`. Its
+    plain fields are its options, which are checked against their annotations.
+
+    Attributes:
+        role: "detector" or "adapter".
+        name: What `Guard` and the command line call it: lower case, with hyphens.
+
+    Raises:
+        ShiftguardError: An option has the wrong type or is out of range.
+    """
 
     role: ClassVar[str]
     name: ClassVar[str]
@@ -152,10 +187,11 @@ class Method(Part):
                 ) from None
 
     def options(self) -> dict[str, Any]:
+        """Returns the constructor's arguments by name."""
         return {name: getattr(self, name) for name, field in self.fields().items() if field.init}
 
     def fresh(self) -> Self:
-        """An unfitted copy with the same options."""
+        """Returns an unfitted copy with the same options."""
         return type(self)(**tree_map_only(Method, Method.fresh, self.options()))
 
     def __str__(self) -> str:
@@ -179,19 +215,37 @@ M = TypeVar("M", bound=Method)
 
 
 class Registry(Generic[M]):
-    """The subclasses of `base` that have a `name` of their own, installed plug-ins included."""
+    """The subclasses of `base` that have a `name` of their own, installed plug-ins included.
+
+    Args:
+        base: `Detector` or `Adapter`.
+    """
 
     def __init__(self, base: type[M]) -> None:
         self.base = base
 
     def names(self) -> list[str]:
-        """Every name that can be asked for, in alphabetical order."""
+        """Returns every name that can be asked for, in alphabetical order.
+
+        Raises:
+            ShiftguardError: An installed plug-in fails to load.
+        """
         load_plugins(self.base.role)
         kinds = (kind for kind in Part.kinds.values() if issubclass(kind, self.base))
         return sorted(kind.name for kind in kinds if "name" in vars(kind))
 
     def create(self, method: str | M) -> M:
-        """A new object from a name, or an unfitted copy of a configured one."""
+        """Makes a method.
+
+        Args:
+            method: A registered name, or a configured object.
+
+        Returns:
+            A new object with the default options, or an unfitted copy of the configured one.
+
+        Raises:
+            ShiftguardError: No method has that name, or an installed plug-in fails to load.
+        """
         if isinstance(method, self.base):
             return method.fresh()
         name = str(method).strip().lower().replace("_", "-")
@@ -215,6 +269,7 @@ def find_kind(tag: str) -> type[Part] | None:
 
 
 def load_plugins(role: str) -> None:
+    """Imports the entry points of the group `shiftguard.detectors` or `shiftguard.adapters`."""
     for plugin in entry_points(group=f"shiftguard.{role}s"):
         try:
             plugin.load()

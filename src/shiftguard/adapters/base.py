@@ -29,12 +29,21 @@ class Finding:
 
 @dataclass(eq=False)
 class Feed:
-    """One batch of a stream. Adapters that get the same feed share its unadapted pass."""
+    """One batch of a stream. Adapters that get the same feed share its unadapted pass.
+
+    Attributes:
+        model: The unadapted model.
+        inputs: The batch, ready for the model.
+        needs: What the unadapted pass gathers beside features and logits.
+        learnable: A mask of the rows that may enter the state. None allows all.
+        finding: What the stream's drift monitor made of the batch, for an adapter that
+            `follows_drift`.
+    """
 
     model: TappedModel
     inputs: Inputs
     needs: Collection[Need] = ()
-    learnable: Tensor | None = None  # [rows]: those that may enter the state; None allows all
+    learnable: Tensor | None = None
     finding: Finding | None = None
 
     @cached_property
@@ -44,36 +53,68 @@ class Feed:
             return self.model(self.inputs, self.needs)
 
     def may_learn(self, signals: Signals) -> Tensor:
-        """A mask of the rows that may enter the state."""
+        """Tells which rows may enter the adapter's state.
+
+        Args:
+            signals: Those of this batch, adapted or not.
+
+        Returns:
+            A mask of the rows that are `learnable` and finite.
+        """
         finite = signals.finite()
         return finite if self.learnable is None else finite & self.learnable.to(finite.device)
 
 
 @dataclass(frozen=True)
 class Normal:
-    """The in-distribution data that an adapter is fitted on."""
+    """The in-distribution data that an adapter is fitted on.
+
+    Attributes:
+        signals: Its features, logits and labels.
+        inputs: Up to the adapter's `input_rows` rows, in batches that are ready for the model.
+        scores: Those of the calibration rows, by the drift monitor's detector.
+    """
 
     signals: Reference
-    inputs: Iterable[Inputs]  # the adapter's `input_rows`, in batches
-    scores: Tensor | None = None  # of the calibration rows, by the drift monitor's detector
+    inputs: Iterable[Inputs]
+    scores: Tensor | None = None
 
 
 class Adapter(Method):
-    """Wraps the tapped model: a batch in, `Signals` out. The guard calls it under a lock."""
+    """The base of the test-time adapters: a batch in, `Signals` out.
+
+    The guard calls it under a lock. It never changes the user's model. In the adapters' formulas, h
+    is the input of the linear head, z = Wh + b the logits, w_j a row of W, K the number of classes,
+    p = softmax(z), H its entropy and ŷ the predicted class. θ is the trained parameters, and θ₀
+    their source values.
+
+    Attributes:
+        needs_held_out: Whether it cannot work without in-distribution data. Default false.
+        follows_drift: Whether it acts on `Feed.finding`, and needs the scores of the detector
+            `auto`. Default false.
+        frozen: Set it to answer without learning. `reset` clears it.
+        steps: The batches that it has learnt from.
+    """
 
     role = "adapter"
     needs_held_out: ClassVar[bool] = False
-    follows_drift: ClassVar[bool] = False  # it acts on `Feed.finding`, and needs auto's scores
+    follows_drift: ClassVar[bool] = False
 
-    frozen: bool = streaming(False)  # answers without changing its state
-    steps: int = streaming(0)  # batches that it has learnt from
+    frozen: bool = streaming(False)
+    steps: int = streaming(0)
     has_had_company: bool = streaming(False)  # a batch of several rows has come
 
     def bind(self, model: TappedModel) -> None:
-        """Refuses an unsound model with an UnsoundError, or gets ready to run it.
+        """Gets ready to run a model.
 
         It comes before `fit` and the first batch, and again after a load, move or reset, when it
         must pick up whatever state the fields hold.
+
+        Args:
+            model: The unadapted model, which must be left as it is.
+
+        Raises:
+            UnsoundError: The method's assumptions do not hold for this model.
         """
 
     def attach(self, model: TappedModel) -> None:
@@ -89,7 +130,11 @@ class Adapter(Method):
         return 0
 
     def fit(self, normal: Normal) -> None:
-        """Learns what it needs of the in-distribution data."""
+        """Sets the `fitted()` fields. It is called only if there is in-distribution data.
+
+        Args:
+            normal: That data.
+        """
 
     @property
     def reads_source(self) -> bool:
@@ -105,11 +150,29 @@ class Adapter(Method):
         """Called by `calibrate`, once the threshold has been set through the present state."""
 
     def forward(self, feed: Feed) -> Signals:
+        """Answers a batch and, unless `frozen`, learns from the rows that `feed.may_learn`.
+
+        Args:
+            feed: The batch, with the unadapted model.
+
+        Returns:
+            The adapted features and logits of every row.
+        """
         raise NotImplementedError
 
     def is_lone_row(self, rows: int) -> bool:
-        """For methods that compare rows. A stream that starts with a single row is refused; one
-        that is left over later is not, since that would lose the verdicts before it."""
+        """Tells a method that compares rows when it has nothing to compare.
+
+        Args:
+            rows: The size of this batch.
+
+        Returns:
+            Whether the batch is a row left over after larger ones. It is answered, since a refusal
+                would lose the verdicts before it.
+
+        Raises:
+            UnsoundError: The stream starts with a single row.
+        """
         self.has_had_company |= rows > 1
         if not self.has_had_company:
             raise UnsoundError(
@@ -126,7 +189,18 @@ class Adapter(Method):
 
 
 class HeadAdapter(Adapter):
-    """Touches only what comes after the features, as a pure step from state to state."""
+    """An adapter that touches only what comes after the features.
+
+    It is a pure step from state to state, where a state is a dict of tensors. A subclass writes
+    `initial_state`, `learn` and `answer`.
+
+    Attributes:
+        head: The model's linear head or probe.
+        state: The present state, or None before the first batch.
+
+    Raises:
+        UnsoundError: The model has no linear head whose classes exclude each other.
+    """
 
     head: Head = fitted()
     state: State | None = streaming()
@@ -139,16 +213,36 @@ class HeadAdapter(Adapter):
         return True
 
     def initial_state(self) -> State:
+        """Returns the state at the start of a stream."""
         return {}
 
     def learn(self, state: State, signals: Signals, rows: Tensor) -> State:
-        """The state after the rows of a mask. The other rows may hold NaN."""
+        """Takes in a batch, before it is answered.
+
+        Args:
+            state: The state so far, which must not be changed in place.
+            signals: The batch's unadapted features and logits.
+            rows: A mask of the rows to learn from. The others may hold NaN.
+
+        Returns:
+            The next state.
+        """
         return state
 
     def answer(self, state: State, signals: Signals) -> Signals:
+        """Adapts a batch.
+
+        Args:
+            state: The state after `learn`.
+            signals: The batch's unadapted features and logits.
+
+        Returns:
+            The adapted ones.
+        """
         raise NotImplementedError
 
     def step(self, state: State, signals: Signals, rows: Tensor) -> tuple[State, Signals]:
+        """Returns the next state and the answer: `learn`, unless frozen, and then `answer`."""
         state = state if self.frozen else self.learn(state, signals, rows)
         return state, self.answer(state, signals)
 

@@ -1,11 +1,4 @@
-"""CoTTA: continual test-time domain adaptation (arXiv 2203.13591).
-
-A teacher answers, with its mean over augmented views if the source model is unsure of the batch.
-A student learns that answer; the teacher follows the student's moving mean; and a few of the
-student's weights, drawn at random, return to the source.
-
-Defaults are the paper's for CIFAR-10 below 100 classes, and for ImageNet from there on.
-"""
+"""CoTTA."""
 
 from dataclasses import replace
 
@@ -25,10 +18,38 @@ from shiftguard.parts import Count, Fraction, streaming
 
 
 class Cotta(GradientAdapter):
+    """CoTTA: a mean teacher answers, and a student learns its answer.
+
+    Wang et al., "Continual Test-Time Domain Adaptation", arXiv 2203.13591.
+
+        L = CE(p_teacher, p_student)        θ_teacher ← m·θ_teacher + (1 − m)·θ_student
+
+    If the source model is unsure of a batch of images, the teacher's answer is its mean over
+    augmented views; a frozen teacher uses none. After each step, a few of the student's weights
+    return to the source. Defaults are the paper's for CIFAR-10 below 100 classes, and from there on
+    those for ImageNet, whose loss is symmetric.
+
+    It also takes `GradientAdapter`'s `lr`, `optimiser`, `momentum`, `layers`, `reset_every`,
+    `prior` and `min_rows`.
+
+    Args:
+        trains: Default "all".
+        augment_below: The source's mean confidence under which views are used. By default 0.92, or
+            0.1 from 100 classes on.
+        restore: Each weight's chance to return at each step. By default 0.01, or 0.001 from 100
+            classes on.
+        teacher_momentum: m. Default 0.999.
+        augmentations: The number of views. Default 32.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: As `GradientAdapter` does.
+    """
+
     name = "cotta"
     trains: Scope = "all"
-    augment_below: Fraction | None = None  # the source's mean confidence: 0.92, or 0.1
-    restore: Fraction | None = None  # each weight's chance at each step: 0.01, or 0.001
+    augment_below: Fraction | None = None
+    restore: Fraction | None = None
     teacher_momentum: Fraction = 0.999
     augmentations: Count = 32
     seed: Seed = 0

@@ -1,8 +1,4 @@
-"""DeYO: entropy is not enough for test-time adaptation (arXiv 2403.07366).
-
-PLPD = p(x)[ŷ] − p(x with its tiles shuffled)[ŷ]        S = {H < 0.5·ln K and PLPD > 0.2}
-L = mean over S of (exp(E − H) + exp(PLPD))·H
-"""
+"""DeYO."""
 
 from dataclasses import replace
 
@@ -18,10 +14,33 @@ from shiftguard.parts import Count, Fraction, NonNegative
 
 
 class Deyo(GradientAdapter):
+    """DeYO: entropy minimisation on the images whose label rests on their shape.
+
+    Lee et al., "Entropy is not Enough for Test-Time Adaptation: From the Perspective of
+    Disentangled Factors", arXiv 2403.07366.
+
+        PLPD = p(x)[ŷ] − p(x with its tiles shuffled)[ŷ]        S = {H < 0.5·ln K and PLPD > 0.2}
+        L = mean over S of (exp(E − H) + exp(PLPD))·H
+
+    It also takes `GradientAdapter`'s `lr`, `optimiser`, `momentum`, `layers`, `reset_every`,
+    `prior` and `min_rows`.
+
+    Args:
+        trains: Default "lower-norms".
+        entropy_limit: The filter's limit on H, as a share of ln K. Default 0.5.
+        entropy_margin: E, as a share of ln K. Default 0.4.
+        min_plpd: The filter's limit on PLPD. Default 0.2.
+        grid: The tiles along each side. Default 4.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: The inputs are not images, or as `GradientAdapter` does.
+    """
+
     name = "deyo"
     trains: Scope = "lower-norms"
-    entropy_limit: NonNegative = 0.5  # of the filter, as a share of ln K
-    entropy_margin: NonNegative = 0.4  # the weight's E, likewise
+    entropy_limit: NonNegative = 0.5
+    entropy_margin: NonNegative = 0.4
     min_plpd: Fraction = 0.2
     grid: Count = 4
     seed: Seed = 0

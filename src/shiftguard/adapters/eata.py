@@ -1,10 +1,4 @@
-"""EATA: efficient test-time adaptation without forgetting (arXiv 2204.02610).
-
-    S = {H < E and cos(p, m) < ε},      with m the moving mean of the kept rows' p
-    L = mean over S of exp(E − H)·H + β·Σ F·(θ − θ₀)²
-
-F, the Fisher information, comes from normal data. Without any, this is the paper's ETA.
-"""
+"""EATA."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,10 +15,34 @@ from shiftguard.parts import Count, NonNegative, Positive, fitted, streaming
 
 
 class Eata(GradientAdapter):
+    """EATA: entropy minimisation on confident and novel rows, anchored to the source.
+
+    Niu et al., "Efficient Test-Time Model Adaptation without Forgetting", arXiv 2204.02610.
+
+        S = {H < E and cos(p, m) < ε},      with m the moving mean of the kept rows' p
+        L = mean over S of exp(E − H)·H + β·Σ F·(θ − θ₀)²
+
+    F, the Fisher information, comes from in-distribution data. Without any, this is the paper's
+    ETA. Unlike the paper, β·F is capped at 1 / (2·lr), so that the penalty cannot overshoot.
+
+    It also takes `GradientAdapter`'s `lr`, `optimiser`, `momentum`, `trains`, `layers`,
+    `reset_every`, `prior` and `min_rows`.
+
+    Args:
+        entropy_limit: E, as a share of ln K. Default 0.4.
+        similarity_limit: ε. By default the power law in K through the paper's 0.4 for 10 classes
+            and 0.05 for 1,000.
+        beta: β. By default 1, or 2000 from 100 classes on.
+        fisher_rows: The most rows that F is estimated on. Default 2,000.
+
+    Raises:
+        UnsoundError: As `GradientAdapter` does.
+    """
+
     name = "eata"
-    entropy_limit: NonNegative = 0.4  # E, as a share of ln K
-    similarity_limit: Positive | None = None  # ε; by default from the number of classes
-    beta: NonNegative | None = None  # by default 2000 from 100 classes on, and else 1
+    entropy_limit: NonNegative = 0.4
+    similarity_limit: Positive | None = None
+    beta: NonNegative | None = None
     fisher_rows: Count = 2000
 
     fisher: Tensor | None = fitted()

@@ -1,7 +1,4 @@
-"""The one loop of the gradient adapters: answer the batch, then take a step on some of its rows.
-
-A method is a choice of parameters (`trains`), a filter (`select`) and a `loss`.
-"""
+"""The one loop of the gradient adapters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,14 +26,23 @@ _HALF_PRECISION_SCALE = 128.0  # keeps float16 gradients from vanishing
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of a batch that a step may learn from."""
+    """The rows of a batch that a step may learn from. Index it with a mask to keep fewer.
+
+    Attributes:
+        adapter: The adapter that takes the step.
+        weights: θ, as the leaf of the graph.
+        batch: The whole batch.
+        answered: The whole batch's signals at θ, with or without a graph.
+        rows: The selected positions in the batch, ascending.
+        emphasis: Each selected row's weight in the loss, for a filter that works one out.
+    """
 
     adapter: "GradientAdapter"
-    weights: Tensor  # θ, as the leaf of the graph
+    weights: Tensor
     batch: Inputs
-    answered: Signals  # of the whole batch at θ, with or without a graph
-    rows: Tensor  # [n]: positions in the batch, ascending
-    emphasis: Tensor  # [n]: each row's weight in the loss, for a filter that works one out
+    answered: Signals
+    rows: Tensor
+    emphasis: Tensor
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,35 +52,77 @@ class Selection:
 
     @property
     def logits(self) -> Tensor:
-        """Without a graph."""
+        """The selected rows' logits, without a graph."""
         return self.answered.z.detach()[self.rows]
 
     def traced(self) -> Signals:
-        """The signals with a graph. Call it once: it may cost a pass."""
+        """Returns the selected rows' signals with a graph. Call it once: it may cost a pass."""
         return self.answered[self.rows] if self.answered.z.requires_grad else self.at(self.weights)
 
     @torch.enable_grad()
     def at(self, weights: Tensor) -> Signals:
+        """Runs the model again.
+
+        Args:
+            weights: Another θ.
+
+        Returns:
+            The selected rows' signals at those weights, with a graph.
+        """
         if self.adapter.rows_interact:
             return self.adapter.run(self.batch, weights)[self.rows]
         return self.adapter.run(self.batch[self.rows], weights)
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> Tensor:
-        """The logits of altered images, with a graph if gradients are on."""
+        """Runs the model on altered images.
+
+        Args:
+            view: From the selected images to the altered ones.
+
+        Returns:
+            Their logits, with a graph if gradients are on.
+        """
         inputs = self.batch[self.rows]
         weights = self.weights if torch.is_grad_enabled() else self.weights.detach()
         return self.adapter.run(inputs.with_main(view(inputs.main)), weights).z
 
 
 class GradientAdapter(BatchNormAdapter):
+    """An adapter that answers a batch, and then takes a gradient step on some of its rows.
+
+    A method is a choice of parameters (`trains`), a filter (`select`) and a `loss`. A step is
+    skipped if no row passes the filter, or if the gradient is not finite.
+
+    Args:
+        lr: The learning rate, used as given whatever the batch size. By default 2.5e-4 for a
+            ConvNet with 100 classes or more and else 1e-3, scaled down for small batches.
+        optimiser: "sgd", "nesterov" or "adam". By default Adam for a ConvNet with fewer than 100
+            classes, and else SGD.
+        momentum: Also Adam's β₁. Default 0.9.
+        trains: "norms", the default, is the scale and shift of the normalisation layers.
+            "lower-norms" leaves out a ResNet's `layer4`, or else the last quarter. "backbone" is
+            all but the head, and "all" is everything.
+        layers: Train only what lies under these module paths, such as `["blocks.*.norm1"]`. Default
+            None.
+        reset_every: The batches until it starts again; 1 is episodic. Default None, for never.
+        prior: The source's share of BatchNorm's statistics; 1 leaves them alone. Default 0.
+        min_rows: A batch of n rows uses a prior of at least 1 − n / `min_rows`; 1 gives the
+            published rule. Default 16.
+
+    Raises:
+        UnsoundError: The model has no linear head whose classes exclude each other, it has no layer
+            to train, or no gradient reaches those layers.
+        ShiftguardError: `layers` matches nothing.
+    """
+
     needs_company: ClassVar[bool] = False  # its loss compares the rows of a batch
 
-    lr: Positive | None = None  # by default from the model and the batch size
-    optimiser: Optimiser | None = None  # by default the method's own
+    lr: Positive | None = None
+    optimiser: Optimiser | None = None
     momentum: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.9
     trains: Scope = "norms"
-    layers: tuple[str, ...] | None = None  # only those under these paths, which may hold a *
-    reset_every: Count | None = None  # batches
+    layers: tuple[str, ...] | None = None
+    reset_every: Count | None = None
 
     weights: Tensor | None = streaming()  # θ; None is θ₀
     moments: State = streaming({})  # the optimiser's
@@ -92,17 +140,33 @@ class GradientAdapter(BatchNormAdapter):
         return self.classes < 100
 
     def select(self, selection: Selection) -> Selection:
-        """The filter. It runs without gradients."""
+        """The filter. It runs without gradients, and by default keeps every row.
+
+        Args:
+            selection: The rows that may be learnt from.
+
+        Returns:
+            Those to take the step on.
+        """
         return selection
 
     def loss(self, selection: Selection) -> Tensor:
+        """What a step lowers.
+
+        Args:
+            selection: What `select` kept: one row or more.
+
+        Returns:
+            A scalar with a graph, as made from `selection.traced()`.
+        """
         raise NotImplementedError
 
     def default_optimiser(self) -> Optimiser:
+        """Returns the optimiser that is used if `optimiser` is None."""
         return "adam" if self.convolutional and self.few_classes else "sgd"
 
     def default_lr(self, rows: int) -> float:
-        """The usual rates for CIFAR and ImageNet models, scaled down for small batches."""
+        """Returns the rate for a batch of `rows` rows if `lr` is None: CIFAR's or ImageNet's."""
         if self.convolutional and not self.few_classes:
             return 2.5e-4 * min(1, rows / 32)
         return 1e-3 * min(1, rows / 64)
@@ -139,12 +203,14 @@ class GradientAdapter(BatchNormAdapter):
         return Selection(self, weights, batch, signals, rows, signals.z.new_ones(len(rows)))
 
     def learn(self, selection: Selection) -> None:
+        """Takes one step on the selection's `loss`, unless it is empty."""
         if len(selection):
             self.step(
                 self.gradient(lambda: self.loss(selection), selection.weights), len(selection.batch)
             )
 
     def gradient(self, loss: Callable[[], Tensor], weights: Tensor) -> Tensor:
+        """Returns the gradient of `loss()` with respect to `weights`."""
         scale = _HALF_PRECISION_SCALE if self.network.model.dtype == torch.float16 else 1
         with torch.enable_grad():
             value = loss() * scale
@@ -156,15 +222,18 @@ class GradientAdapter(BatchNormAdapter):
         return torch.autograd.grad(value, weights)[0].div_(scale)
 
     def step(self, gradient: Tensor, rows: int) -> None:
+        """Moves θ by the optimiser, at the rate for `rows` rows, if the gradient is finite."""
         if gradient.square().sum().isfinite():
             optimiser = self.optimiser or self.default_optimiser()
             self.moments, ahead = direction(optimiser, self.moments, gradient, self.momentum)
             self.weights = self.current_weights().sub(ahead, alpha=self.rate(rows))
 
     def rate(self, rows: int) -> float:
+        """Returns the learning rate for a batch of `rows` rows."""
         return self.lr or self.default_lr(rows)
 
     def count_step(self) -> None:
+        """Counts a batch, and starts again if `reset_every` says so."""
         self.steps += 1
         if self.reset_every and self.steps % self.reset_every == 0:
             self.restart()
@@ -176,8 +245,9 @@ class GradientAdapter(BatchNormAdapter):
         self.steps, self.has_had_company = steps, has_had_company
 
     def current_weights(self) -> Tensor:
+        """Returns θ as one flat tensor, without a graph."""
         return self.network.source_weights() if self.weights is None else self.weights.detach()
 
     def named_weights(self) -> dict[str, Tensor]:
-        """The trained parameters as they are now, by their names in the model."""
+        """Returns the trained parameters as they are now, by their names in the model."""
         return self.network.named(self.current_weights())

@@ -1,9 +1,4 @@
-"""LAME: Laplacian-adjusted maximum-likelihood estimation (arXiv 2201.05718).
-
-    Y ← softmax(ln p + G·Y), until it settles,      with G the affinities between the batch's rows
-
-The logits that it returns are ln Y. Nothing is kept between batches.
-"""
+"""LAME."""
 
 from dataclasses import replace
 from typing import Literal
@@ -18,6 +13,23 @@ from shiftguard.parts import Count
 
 
 class Lame(HeadAdapter):
+    """LAME: makes the answers of similar rows agree. It helps only if a batch holds few classes.
+
+    Boudiaf et al., "Parameter-free Online Test-time Adaptation", arXiv 2201.05718.
+
+        Y ← softmax(ln p + G·Y) until it settles,  with G the affinities between the batch's rows
+
+    The logits that it returns are ln Y. Nothing is kept between batches.
+
+    Args:
+        affinity: G links each row to its nearest "neighbours", the default, or is an "rbf" or
+            "linear" kernel of the unit features.
+        neighbours: How many are linked, or set the width of "rbf". Default 5.
+
+    Raises:
+        UnsoundError: The stream starts with a single row, or as `HeadAdapter` does.
+    """
+
     name = "lame"
     affinity: Literal["neighbours", "rbf", "linear"] = "neighbours"
     neighbours: Count = 5

@@ -1,9 +1,4 @@
-"""MEMO: test-time robustness via adaptation and augmentation (arXiv 2110.09506).
-
-    L = H(mean of p over AugMix views of one image)
-
-Each image gets one step from the source model, and is answered after it. Nothing is kept.
-"""
+"""MEMO."""
 
 from dataclasses import replace
 
@@ -23,6 +18,30 @@ from shiftguard.parts import Count, Fraction
 
 
 class Memo(GradientAdapter):
+    """MEMO: one step from the source model for each image, which is answered after it.
+
+    Zhang, Levine and Finn, "MEMO: Test Time Robustness via Adaptation and Augmentation", arXiv
+    2110.09506.
+
+        L = H(mean of p over AugMix views of one image)
+
+    Nothing is kept, and every image gets the same random draw. So an answer depends on no other
+    row, and freezing changes nothing.
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `layers` and `reset_every`.
+
+    Args:
+        prior: Default 16 / 17.
+        min_rows: Default 1.
+        optimiser: Default "sgd".
+        trains: Default "all".
+        augmentations: The number of views. Default 32.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: The inputs are not images, or as `GradientAdapter` does.
+    """
+
     name = "memo"
     prior: Fraction = 16 / 17
     min_rows: Count = 1

@@ -1,12 +1,4 @@
-"""NCTTA: Neural Collapse in Test-Time Adaptation (arXiv 2512.10421), after its authors' code.
-
-    s_j = cos(h, w_j)       d_j = √(2 − 2s_j), the feature-classifier alignment (FCA) distance
-    q = (1 − α)·q_geometric + α·q_confidence,   over the k most likely classes
-    λ = ρ·exp(E − H) + ν / (1 + η·d_ŷ)
-    L = mean over {H < E} of λ·(H + γ·A),       where A pulls h towards the w_j that q weights
-
-The gradient flows through q, and not through λ.
-"""
+"""NCTTA."""
 
 from typing import Any, Literal, Self
 
@@ -34,25 +26,77 @@ def fca_distance(cosine: Tensor) -> Tensor:
 
 
 class Nctta(GradientAdapter):
+    """NCTTA: entropy minimisation that also aligns each feature with its likely classes.
+
+    Chen et al., "Neural Collapse in Test-Time Adaptation", arXiv 2512.10421. The defaults follow
+    the authors' code, and `paper` gives the form that the paper describes.
+
+        s_j = cos(h, w_j)       d_j = √(2 − 2s_j), the feature-classifier alignment (FCA) distance
+        q = (1 − α)·q_geometric + α·q_confidence,   over the k most likely classes
+        λ = ρ·exp(E − H) + ν / (1 + η·d_ŷ)
+        L = mean over {H < E} of λ·(H + γ·A),       where A pulls h towards the w_j that q weights
+
+    The gradient flows through q, and not through λ. Nothing anchors θ to the source, so set
+    `reset_every` on a long stream.
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `trains`, `layers`, `reset_every`, `prior`
+    and `min_rows`.
+
+    Args:
+        optimiser: Default "nesterov".
+        alignment: A is "infonce", the default, or "l2", "triplet" or "hinge".
+        rank_by: The top k are chosen by "probability", the default, or by the "hybrid" q.
+        k: By default 10 from 100 classes on, and else min(3, K − 1).
+        alpha: α. Default 0.3.
+        gamma: γ. Default 5.
+        rho: ρ. Default 1.
+        nu: ν. Default 5.
+        eta: η. Default 1.
+        temperature: Of InfoNCE. Default 1.
+        margin: Of the triplet and hinge losses. Default 0.2.
+        entropy_limit: The filter's E, as a share of ln K. Default 0.4.
+        entropy_margin: The E in λ, likewise. Default 0.4.
+        coast: Let momentum move θ when the filter keeps no row, as the authors' code does. Default
+            false.
+
+    Raises:
+        UnsoundError: As `GradientAdapter` does.
+
+    Examples:
+        >>> import torch, shiftguard as sg
+        >>> network = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 3))
+        >>> model = sg.adapt(network, sg.adapters.Nctta(alignment="triplet", reset_every=1000))
+        >>> logits = model(torch.randn(64, 8))
+    """
+
     name = "nctta"
     optimiser: Optimiser | None = "nesterov"
     alignment: Literal["infonce", "l2", "triplet", "hinge"] = "infonce"
     rank_by: Literal["probability", "hybrid"] = "probability"
-    k: Count | None = None  # by default 10 from 100 classes on, and else at most 3
+    k: Count | None = None
     alpha: Fraction = 0.3
     gamma: NonNegative = 5.0
     rho: NonNegative = 1.0
     nu: NonNegative = 5.0
     eta: NonNegative = 1.0
     temperature: Positive = 1.0
-    margin: NonNegative = 0.2  # of the triplet and hinge losses
-    entropy_limit: NonNegative = 0.4  # the filter's E, as a share of ln K
-    entropy_margin: NonNegative = 0.4  # the weight's E, likewise
-    coast: bool = False  # let momentum move the weights when the filter keeps no row
+    margin: NonNegative = 0.2
+    entropy_limit: NonNegative = 0.4
+    entropy_margin: NonNegative = 0.4
+    coast: bool = False
 
     @classmethod
     def paper(cls, **options: Any) -> Self:
-        """The form that the paper describes."""
+        """The form that the paper describes, with α = 0.5, k = 3 and γ = 1.
+
+        Its target is q ∝ (1 − α)·softmax(−d) + α·p, and the classes are ranked by q.
+
+        Args:
+            **options: Any option of the class.
+
+        Returns:
+            A new adapter.
+        """
         described: dict[str, Any] = {"rank_by": "hybrid", "alpha": 0.5, "k": 3, "gamma": 1.0}
         return cls(**described | options)
 

@@ -1,10 +1,4 @@
-"""NEO: test-time adaptation by re-centring the features (arXiv 2510.05635).
-
-    μ = the mean feature of the stream so far, this batch included        z' = W(h − μ) + b
-
-NEO-Continual takes a moving average, μ ← (1 − α)μ + α·h̄, from μ = 0. The paper assumes that normal
-features have mean 0; given normal data, we measure that mean and keep it.
-"""
+"""NEO."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -20,9 +14,31 @@ from shiftguard.parts import Share, fitted
 
 
 class Neo(HeadAdapter):
+    """NEO: re-centres the features on the stream's mean, with no gradient and no second pass.
+
+    Murphy et al., "NEO: No-Optimization Test-Time Adaptation through Latent Re-Centering", arXiv
+    2510.05635.
+
+        μ = the mean feature of the stream so far, this batch included        z' = W(h − μ) + b
+
+    The paper assumes that in-distribution features have mean 0, which fails after a ReLU. Given
+    in-distribution data, that mean is measured and added back.
+
+    Args:
+        min_rows: Nothing changes until this many rows are seen, since the mean of a few rows is
+            mostly those rows themselves. The published rule, 0, answers a first single row with the
+            bias alone. Default 16.
+
+    Raises:
+        UnsoundError: The model has no linear head.
+
+    Examples:
+        >>> import torch, shiftguard as sg
+        >>> model = sg.adapt(torch.nn.Linear(8, 3), "neo", held_out=torch.randn(200, 8))
+        >>> logits = model(torch.randn(64, 8) + 2)
+    """
+
     name = "neo"
-    # The mean of a few rows is mostly those rows themselves: the published rule (0) answers a
-    # first single row with the head's bias alone. Until this many are seen, nothing is changed.
     min_rows: Annotated[int, pydantic.Field(ge=0)] = 16
 
     normal_mean: Tensor | None = fitted()
@@ -55,10 +71,25 @@ class Neo(HeadAdapter):
 
 
 class NeoContinual(Neo):
+    """NEO with a moving mean, for a shift that changes.
+
+    Murphy et al., "NEO: No-Optimization Test-Time Adaptation through Latent Re-Centering", arXiv
+    2510.05635. With h̄ the batch's mean feature, and from μ = 0:
+
+        μ ← (1 − α)μ + α·h̄        z' = W(h − μ) + b
+
+    Args:
+        min_rows: As for `Neo`. Default 16.
+        alpha: α. Default 0.1.
+        per_row: Count α for each 64 rows. The paper counts it for each batch, so single rows are
+            remembered for ten rows only. Default false.
+
+    Raises:
+        UnsoundError: The model has no linear head.
+    """
+
     name = "neo-continual"
     alpha: Share = 0.1
-    # The paper's α counts per batch, so single rows would be remembered for ten rows only.
-    # With this, α counts per 64 rows whatever the batch size.
     per_row: bool = False
 
     def rate(self, new_rows: Tensor, all_rows: Tensor) -> Tensor:

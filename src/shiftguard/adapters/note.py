@@ -1,11 +1,4 @@
-"""NOTE: robust continual test-time adaptation against temporal correlation (arXiv 2208.05117).
-
-Rows are answered with running BatchNorm statistics (m, v), so they do not affect each other. A
-reservoir, balanced by predicted class, refreshes those and takes a step on its mean entropy.
-Instance-aware normalisation moves (m, v) towards a row's own moments over its L positions:
-
-    m' = m + shrink(m_row − m, k·√(v / L))      v' = v + shrink(v_row − v, k·v·√(2 / (L − 1)))
-"""
+"""NOTE."""
 
 import math
 from functools import partial
@@ -32,12 +25,43 @@ def _shrink(values: Tensor, by: Tensor) -> Tensor:
 
 
 class Note(GradientAdapter):
+    """NOTE: adapts BatchNorm from a class-balanced reservoir, for sorted streams and single rows.
+
+    Gong et al., "NOTE: Robust Continual Test-time Adaptation Against Temporal Correlation", arXiv
+    2208.05117.
+
+    Rows are answered with running statistics (m, v), so they do not affect each other. The
+    reservoir refreshes those, and takes a step on its mean entropy. It holds inputs, so a saved
+    stream contains them. Instance-aware normalisation moves (m, v) towards a row's own moments over
+    its L positions:
+
+        m' = m + shrink(m_row − m, k·√(v / L))      v' = v + shrink(v_row − v, k·v·√(2 / (L − 1)))
+
+    The paper trains its source model with that normalisation. On other models it costs accuracy on
+    clean data.
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `trains`, `layers`, `reset_every` and
+    `min_rows`.
+
+    Args:
+        prior: Always 1: the statistics of a batch are never used.
+        optimiser: Default "adam".
+        capacity: The size of the reservoir, and the rows between two updates. Default 64.
+        tolerance: k; None switches instance awareness off. Default 4.
+        refresh: The momentum of the running statistics. Default 0.01.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: The model has no BatchNorm layer with stored statistics, or as
+            `GradientAdapter` does.
+    """
+
     name = "note"
-    prior: Literal[1] = 1  # the statistics of a batch are never used
+    prior: Literal[1] = 1
     optimiser: Optimiser | None = "adam"
-    capacity: Count = 64  # of the reservoir, and the rows between two updates
-    tolerance: NonNegative | None = 4.0  # k; None switches instance awareness off
-    refresh: Fraction = 0.01  # the momentum of the running statistics
+    capacity: Count = 64
+    tolerance: NonNegative | None = 4.0
+    refresh: Fraction = 0.01
     seed: Seed = 0
 
     running: State = streaming({})  # [2, channels] for each layer: m and v

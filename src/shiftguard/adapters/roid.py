@@ -1,10 +1,4 @@
-"""ROID: weight ensembling, diversity weighting and prior correction (arXiv 2306.00650).
-
-    v = 1 − cos(p, m) and c = −H, each scaled to 0-1 over the batch; m is the moving mean of p
-    L = (1/B)·Σ over {v ≥ mean v} of exp(3vc)·(soft likelihood ratio + consistency with a view)
-
-After each step θ moves a little back to θ₀. The answer is weighted by the batch's class prior.
-"""
+"""ROID."""
 
 from dataclasses import replace
 
@@ -29,10 +23,32 @@ def _spread(values: Tensor) -> Tensor:
 
 
 class Roid(GradientAdapter):
+    """ROID: self-training on rows weighted by certainty and diversity, drawn back to the source.
+
+    Marsden et al., "Universal Test-time Adaptation through Weight Ensembling, Diversity Weighting,
+    and Prior Correction", arXiv 2306.00650. For a batch of B rows:
+
+        v = 1 − cos(p, m) and c = −H, each scaled to 0-1 over the batch; m is the moving mean of p
+        L = (1/B)·Σ over {v ≥ mean v} of exp(3vc)·(soft likelihood ratio + consistency with a view)
+
+    It also takes `GradientAdapter`'s `lr`, `optimiser`, `momentum`, `trains`, `layers`,
+    `reset_every`, `prior` and `min_rows`.
+
+    Args:
+        pull: How far θ moves back to θ₀ after each step. Default 0.01.
+        consistency: Use the augmented view, for images. Default true.
+        prior_correction: Multiply the logits by the batch's smoothed class prior and, unlike the
+            paper, by K, which keeps their size. They are then not calibrated. Default true.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: The stream starts with a single row, or as `GradientAdapter` does.
+    """
+
     name = "roid"
     needs_company = True
-    pull: Fraction = 0.01  # towards θ₀, after each step
-    consistency: bool = True  # applies to images only
+    pull: Fraction = 0.01
+    consistency: bool = True
     prior_correction: bool = True
     seed: Seed = 0
 

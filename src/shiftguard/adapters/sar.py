@@ -1,11 +1,4 @@
-"""SAR: sharpness-aware and reliable entropy minimisation (arXiv 2302.12400).
-
-    S₁ = {H < E}        e = ρ·g / ‖g‖,  with g the gradient of mean H over S₁
-    S₂ = the rows of S₁ that still have H < E at θ + e
-
-The step takes the gradient of mean H over S₂ at θ + e. If that loss's moving mean falls very low,
-the model has collapsed, and it starts again.
-"""
+"""SAR."""
 
 from torch import Tensor
 
@@ -17,13 +10,37 @@ from shiftguard.parts import NonNegative, streaming
 
 
 class Sar(GradientAdapter):
+    """SAR: sharpness-aware entropy minimisation on reliable rows.
+
+    Niu et al., "Towards Stable Test-Time Adaptation in Dynamic Wild World", arXiv 2302.12400.
+
+        S₁ = {H < E}        e = ρ·g / ‖g‖,  with g the gradient of mean H over S₁
+        S₂ = the rows of S₁ that still have H < E at θ + e
+
+    The step takes the gradient of mean H over S₂ at θ + e. If that loss's moving mean falls very
+    low, the model has collapsed, and it starts again.
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `layers`, `reset_every`, `prior` and
+    `min_rows`.
+
+    Args:
+        optimiser: Default "sgd".
+        trains: Default "lower-norms".
+        entropy_limit: E, as a share of ln K. Default 0.4.
+        rho: ρ. Default 0.05.
+        restart_below: By default 0.2·min(1, K / 1000). The paper's 0.2 is for 1,000 classes, and a
+            healthy model with few would stay below it.
+
+    Raises:
+        UnsoundError: As `GradientAdapter` does.
+    """
+
     name = "sar"
     optimiser: Optimiser | None = "sgd"
     trains: Scope = "lower-norms"
-    entropy_limit: NonNegative = 0.4  # E, as a share of ln K
+    entropy_limit: NonNegative = 0.4
     rho: NonNegative = 0.05
-    # The paper's 0.2 is for 1000 classes. With few, a healthy model would stay below it.
-    restart_below: NonNegative | None = None  # by default 0.2·min(1, K / 1000)
+    restart_below: NonNegative | None = None
 
     mean_loss: float | None = streaming()
 

@@ -1,9 +1,4 @@
-"""SHOT: source hypothesis transfer (arXiv 2002.08546), in its online form.
-
-    L = mean H(p) − H(mean p) + β·mean over {max p > 0.9} of −ln p[ŷ]
-
-The head is frozen, and everything before it is trained.
-"""
+"""SHOT."""
 
 from torch import Tensor
 
@@ -15,6 +10,26 @@ from shiftguard.parts import Fraction, NonNegative
 
 
 class Shot(GradientAdapter):
+    """SHOT, in its online form: trains all but the head. It assumes balanced classes.
+
+    Liang et al., "Do We Really Need to Access the Source Data? Source Hypothesis Transfer for
+    Unsupervised Domain Adaptation", arXiv 2002.08546.
+
+        L = mean H(p) − H(mean p) + β·mean over {max p > c} of −ln p[ŷ]
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `layers`, `reset_every`, `prior` and
+    `min_rows`.
+
+    Args:
+        optimiser: Default "sgd".
+        trains: Default "backbone".
+        beta: β. Default 0.3.
+        min_confidence: c. Default 0.9.
+
+    Raises:
+        UnsoundError: The stream starts with a single row, or as `GradientAdapter` does.
+    """
+
     name = "shot"
     needs_company = True
     optimiser: Optimiser | None = "sgd"

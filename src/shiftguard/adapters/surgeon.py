@@ -1,11 +1,4 @@
-"""SURGEON: memory-adaptive fully test-time adaptation (arXiv 2503.20354).
-
-    L = mean over {H < E} of exp(E − H)·H + 0.01·K·mean CE(p, p of an augmented view)
-
-All parameters are trained. For its weight's gradient, a layer stores only the largest share
-I / max I of its input, where I = RMS(gradient)·ln(size of all inputs / size of its input)
-comes from a few rows of the batch.
-"""
+"""SURGEON."""
 
 import math
 from collections.abc import Callable
@@ -37,11 +30,37 @@ _SAMPLE = 4096
 
 
 class Surgeon(GradientAdapter):
+    """SURGEON: trains every layer, and trades time for memory by pruning stored activations.
+
+    Ma et al., "SURGEON: Memory-Adaptive Fully Test-Time Adaptation via Dynamic Activation
+    Sparsity", arXiv 2503.20354.
+
+        L = mean over {H < E} of exp(E − H)·H + c·K·mean CE(p, p of an augmented view)
+        I = RMS(a layer's gradient)·ln(the size of all inputs / the size of its input)
+
+    For its weight's gradient, a Linear or Conv2d layer stores only the largest share I / max I of
+    its input, and a mask of one byte for each value. The cut is estimated from 4,096 values.
+
+    It also takes `GradientAdapter`'s `lr`, `momentum`, `layers`, `reset_every`, `prior` and
+    `min_rows`.
+
+    Args:
+        optimiser: Default "adam".
+        trains: Default "all".
+        entropy_limit: E, as a share of ln K. Default 0.4.
+        consistency: c, for images. Default 0.01.
+        probe_rows: The rows of each batch that I is measured on. Default 10.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: As `GradientAdapter` does.
+    """
+
     name = "surgeon"
     optimiser: Optimiser | None = "adam"
     trains: Scope = "all"
-    entropy_limit: NonNegative = 0.4  # E, as a share of ln K
-    consistency: NonNegative = 0.01  # applies to images only
+    entropy_limit: NonNegative = 0.4
+    consistency: NonNegative = 0.01
     probe_rows: Count = 10
     seed: Seed = 0
 

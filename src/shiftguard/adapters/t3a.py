@@ -1,10 +1,4 @@
-"""T3A: test-time classifier adjustment (Iwasawa and Matsuo, NeurIPS 2021).
-
-Each class keeps as supports the M features of lowest entropy that the model's head gave to it,
-starting from the head's own rows.
-
-    c_j = unit(Σ unit(supports of j))       z'_j = h·c_j
-"""
+"""T3A."""
 
 from dataclasses import replace
 
@@ -19,8 +13,25 @@ from shiftguard.parts import Count
 
 
 class T3a(HeadAdapter):
+    """T3A: replaces the head by prototypes of the stream's most confident features.
+
+    Iwasawa and Matsuo, "Test-Time Classifier Adjustment Module for Model-Agnostic Domain
+    Generalization", NeurIPS 2021. Each class keeps as supports the M features of lowest entropy
+    that the model's head gave to it, starting from the head's own rows.
+
+        c_j = unit(Σ unit(supports of j))       z'_j = h·c_j
+
+    The logits change scale, so confidences and logit-based scores lose their meaning.
+
+    Args:
+        supports: M. It stores K·M features. Default 20.
+
+    Raises:
+        UnsoundError: As `HeadAdapter` does.
+    """
+
     name = "t3a"
-    supports: Count = 20  # M
+    supports: Count = 20
 
     def initial_state(self) -> State:
         vectors = class_vectors(self.head)

@@ -33,8 +33,24 @@ class NudgedFeatures(Need):
 
 
 class AdaScale(Detector):
-    """SCALE with a percentile for each row, lower where the top features are less stable
-    (Regmi, arXiv 2503.08023). Variant "a" scales the features, and "l" the logits."""
+    """AdaSCALE: SCALE with a percentile q for each row, lower where the features are unstable.
+
+    Regmi, "AdaSCALE: Adaptive Scaling for OOD Detection", arXiv 2503.08023.
+
+        Ω = 10·Σ_{top 1%} |h° − h| + Σ_{top 5%} relu(h°)
+        q = q_min + (1 − F(Ω))·(q_max − q_min)        r = Σh / (the sum of h above its percentile q)
+        s = −LSE(W·exp(r)·h + b),  or  s = −LSE(r²·z)
+
+    h° is h after a push on the twentieth of the input that matters least, and F is the distribution
+    of Ω on in-distribution rows. It costs a backward and a second forward pass.
+
+    Args:
+        variant: "a" scales the features, and "l" the logits. Default "a".
+        percentiles: q_min and q_max. Default (75, 85).
+
+    Raises:
+        UnsoundError: The inputs are token ids, or the features are signed, as a transformer's are.
+    """
 
     name = "adascale"
     extra_passes = True

@@ -12,8 +12,21 @@ from shiftguard.parts import Percentile
 
 
 class ASH(ReshapedEnergy):
-    """Keeps each row's largest features (Djurisic et al., arXiv 2209.09858): ASH-P as they are,
-    ASH-B made equal, and ASH-S times exp(σ_all / σ_top)."""
+    """ASH: the energy after pruning each row's small features.
+
+    Djurisic et al., "Extremely Simple Activation Shaping for Out-of-Distribution Detection", arXiv
+    2209.09858.
+
+        s = −LSE(W h' + b),  where h' keeps the entries of h above their percentile
+
+    Args:
+        variant: "p" leaves the kept entries as they are, "b" makes them equal with the sum of h,
+            and "s" multiplies them by exp(Σh / Σ kept). Default "s".
+        percentile: Of each row's features. Default 65.
+
+    Raises:
+        UnsoundError: The model's features are signed, as a transformer's are.
+    """
 
     name = "ash"
     variant: Literal["p", "b", "s"] = "s"

@@ -11,38 +11,99 @@ from shiftguard.parts import Method, Registry
 
 
 class Detector(Method):
-    """Scores each row by itself; higher means more unknown."""
+    """The base of the out-of-distribution detectors. It scores each row by itself.
+
+    A higher score s means further out of distribution. In the detectors' formulas, h is the input
+    of the linear head, z = Wh + b the logits, w_c a row of W, p = softmax(z), ŷ the predicted
+    class, μ the mean in-distribution h, and LSE the log-sum-exp.
+
+    Attributes:
+        needs_head: Whether it needs a linear head whose classes exclude each other. If so, a model
+            without one is refused with an `UnsoundError`. Default true.
+        extra_passes: Whether it runs the model again, so that `compare` tries it only on request.
+            Default false.
+    """
 
     role = "detector"
-    needs_head: ClassVar[bool] = True  # with classes that exclude each other
-    extra_passes: ClassVar[bool] = False  # `compare` runs these only on request
+    needs_head: ClassVar[bool] = True
+    extra_passes: ClassVar[bool] = False
 
     def check(self, model: TappedModel) -> None:
-        """Refuses, with an UnsoundError, a model that the method cannot serve."""
+        """Refuses a model that the method cannot serve.
+
+        Args:
+            model: The guard's model, with its probe if it has one.
+
+        Raises:
+            UnsoundError: The method's assumptions do not hold for this model.
+        """
         if self.needs_head:
             model.softmax_head(self.name)
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        """What the method wants in `Signals.extras`. It may be asked before a probe exists."""
+        """Names what the method wants in `Signals.extras`, such as token states or gradients.
+
+        Args:
+            model: The guard's model, perhaps before a probe exists.
+
+        Returns:
+            What every pass must gather. By default nothing.
+
+        Raises:
+            UnsoundError: The model cannot give it.
+        """
         return ()
 
     def wishes(self, model: TappedModel) -> tuple[Need, ...]:
-        """What it can do without. `fit` gathers these for a small corpus that has no labels."""
+        """Names what the method can use but can do without.
+
+        Args:
+            model: The guard's model, perhaps before a probe exists.
+
+        Returns:
+            What `fit` gathers too, for a small corpus that has no labels. By default nothing.
+        """
         return ()
 
     def fit(self, data: Reference) -> Self:
+        """Sets the `fitted()` fields.
+
+        Args:
+            data: In-distribution rows. The calibration rows are never among them.
+
+        Returns:
+            The detector itself.
+
+        Raises:
+            UnsoundError: The method's assumptions do not hold for this data.
+        """
         return self
 
     def forward(self, signals: Signals) -> Tensor:
-        """[rows]. Pure tensor code, so that it can be exported."""
+        """Scores a batch, in pure tensor code, so that it can be compiled and exported.
+
+        Args:
+            signals: The batch's features and logits, and what `needs` asked for.
+
+        Returns:
+            A score for each row. Higher means further out of distribution.
+        """
         raise NotImplementedError
 
     @property
     def explains(self) -> bool:
+        """Whether `explain` works."""
         return False
 
     def explain(self, signals: Signals) -> Ragged:
-        """What each token of the input adds to its row's score, if the detector `explains`."""
+        """Deals each row's score out to its tokens, if the detector `explains`.
+
+        Args:
+            signals: As for `forward`.
+
+        Returns:
+            What each token of the input adds to its row's score.
+        """
         raise NotImplementedError
 
 

@@ -11,7 +11,19 @@ from shiftguard.parts import Percentile
 
 
 class DICE(ReshapedEnergy):
-    """Keeps the weights that add most to normal logits (Sun and Li, arXiv 2111.09805)."""
+    """DICE: the energy under a head that keeps only the weights which add most to the logits.
+
+    Sun and Li, "DICE: Leveraging Sparsification for Out-of-Distribution Detection", arXiv
+    2111.09805.
+
+        s = −LSE(W'h + b),  where W' keeps the W_cd whose W_cd·μ_d is above the percentile
+
+    Args:
+        percentile: Of all the products W_cd·μ_d. Default 90.
+
+    Raises:
+        UnsoundError: The model's features are signed, as a transformer's are.
+    """
 
     name = "dice"
     percentile: Percentile = 90.0

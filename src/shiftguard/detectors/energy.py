@@ -8,7 +8,15 @@ from shiftguard.parts import Positive
 
 
 class Energy(Detector):
-    """s = −T·LSE(z / T) (Liu et al., arXiv 2010.03759)."""
+    """The free energy of the logits.
+
+    Liu et al., "Energy-based Out-of-distribution Detection", arXiv 2010.03759.
+
+        s = −T·LSE(z / T)
+
+    Args:
+        temperature: T. Default 1.
+    """
 
     name = "energy"
     temperature: Positive = 1.0

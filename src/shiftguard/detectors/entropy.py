@@ -1,4 +1,4 @@
-"""A generator's sampled entropy: one of AP-OOD's baselines in arXiv 2602.06031."""
+"""A generator's sampled entropy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,13 +34,26 @@ class SampledEntropy(Need):
 
 
 class Entropy(Detector):
-    """For sampled outputs of log-probability g_i and length L_i: s = −Σ softmax(g)_i·g_i / L_i"""
+    """The entropy of a generator's outputs, estimated from samples.
+
+    A baseline in Hofmann et al., "AP-OOD: Attention Pooling for Out-of-Distribution Detection",
+    arXiv 2602.06031. For sampled outputs of log-probability g_i and length L_i:
+
+        s = −Σ softmax(g)_i·g_i / L_i
+
+    Args:
+        samples: The outputs drawn for each row. Default 10.
+        max_tokens: The most tokens generated for each output. Default 64.
+
+    Raises:
+        UnsoundError: The model does not generate text.
+    """
 
     name = "entropy"
     needs_head = False
     extra_passes = True
     samples: Count = 10
-    max_tokens: Count = 64  # to generate
+    max_tokens: Count = 64
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
         generator(model, self.name)

@@ -1,7 +1,4 @@
-"""fDBD: distance to the decision boundaries (Liu and Qin, arXiv 2312.11536).
-
-s = −mean_{c≠ŷ} (z_ŷ − z_c) / ‖w_ŷ − w_c‖  /  ‖h − μ‖
-"""
+"""fDBD."""
 
 from typing import Self
 
@@ -14,6 +11,15 @@ from shiftguard.parts import fitted
 
 
 class FDBD(Detector):
+    """fDBD: the mean distance to the decision boundaries, relative to that from the mean feature.
+
+    Liu and Qin, "Fast Decision Boundary based Out-of-Distribution Detector", arXiv 2312.11536.
+
+        s = −mean_{c≠ŷ} (z_ŷ − z_c) / ‖w_ŷ − w_c‖  /  ‖h − μ‖
+
+    It has no options.
+    """
+
     name = "fdbd"
 
     mean: Tensor = fitted()

@@ -1,11 +1,4 @@
-"""FOLD: the curvature of the loss in feature space (arXiv 2606.29952).
-
-    h̃ = h / ‖h‖^α        p = softmax(W h̃ + b)        w̄ = Wᵀp
-    τ = trace Wᵀ(diag p − ppᵀ)W = Σ_c p_c ‖w_c‖² − ‖w̄‖²        s = log τ − log ν
-
-The divisor ν is 1, ‖w̄‖² or ‖h̃‖². FOLD-R first clips h as ReAct does, and FOLD-A applies ASH-B.
-Without an α, AutoFold picks the one that best finds classes whose logit has been masked.
-"""
+"""FOLD and AutoFold."""
 
 from typing import Literal, Self
 
@@ -27,10 +20,37 @@ _FLOOR = 1e-7
 
 
 class Fold(Detector):
+    """FOLD: the curvature of the loss in feature space.
+
+    Park et al., "Exploiting Local Flatness for Efficient Out-of-Distribution Detection", arXiv
+    2606.29952.
+
+        h̃ = h / ‖h‖^α        p = softmax(W h̃ + b)        w̄ = Wᵀp
+        τ = trace Wᵀ(diag p − ppᵀ)W = Σ_c p_c ‖w_c‖² − ‖w̄‖²        s = log τ − log ν
+
+    Args:
+        alpha: α, above 0 and at most 1. The default, None, is AutoFold: the best of 0.01 to 1 at
+            finding up to 20 classes whose logit is masked, on up to 2,000 rows. With two classes it
+            is 0.1.
+        variant: "plain", the default; "react" (FOLD-R), which first clips h as ReAct does; or "ash"
+            (FOLD-A), which first applies ASH-B.
+        divisor: ν is 1 ("none"), ‖w̄‖² ("weight") or ‖h̃‖² ("feature"). The default, None, is
+            "none" for FOLD-R and else "weight".
+        percentile: Of FOLD-R's clipping or FOLD-A's pruning. Default 90.
+
+    Raises:
+        UnsoundError: FOLD-A gets signed features, such as a transformer's.
+
+    Examples:
+        >>> import torch, shiftguard as sg
+        >>> guard = sg.Guard(torch.nn.Linear(8, 3), detector=sg.detectors.Fold(alpha=0.2))
+        >>> verdict = guard.fit(torch.randn(200, 8))(torch.randn(5, 8))
+    """
+
     name = "fold"
     alpha: Share | None = None
     variant: Literal["plain", "react", "ash"] = "plain"
-    divisor: Literal["none", "weight", "feature"] | None = None  # "none" for FOLD-R, else "weight"
+    divisor: Literal["none", "weight", "feature"] | None = None
     percentile: Percentile = 90.0
 
     head: Head = fitted()

@@ -1,13 +1,4 @@
-"""GAIA: abnormal gradients at the normalisation layers (Chen et al., arXiv 2311.09620).
-
-With A the output of a layer, and avg a mean over the positions of one channel:
-
-    GAIA-Z:  s = mean over channels of (avg [∂z_ŷ/∂A ≠ 0])²
-    GAIA-A:  s = mean over channels of (avg ∂Σh/∂A)²  /  mean |∂(Σ_c log p_c)/∂h|
-
-The authors take the divisor's gradient at the last feature map. With average pooling that is the
-same up to a constant, and ours needs no backward pass.
-"""
+"""GAIA."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,10 +40,31 @@ class Attribution(Need):
 
 
 class GAIA(Detector):
+    """GAIA: abnormal gradients at the normalisation layers.
+
+    Chen et al., "GAIA: Delving into Gradient-based Attribution Abnormality for Out-of-distribution
+    Detection", arXiv 2311.09620. With A the output of a layer, and avg a mean over the positions of
+    one channel:
+
+        GAIA-Z:  s = mean over channels of (avg [∂z_ŷ/∂A ≠ 0])²
+        GAIA-A:  s = mean over channels of (avg ∂Σh/∂A)²  /  mean |∂(Σ_c log p_c)/∂h|
+
+    The authors take the divisor's gradient at the last feature map. With average pooling that is
+    the same up to a constant, and ours needs no second backward pass.
+
+    Args:
+        variant: "a" or "z". Default "a".
+        layers: Module paths. By default all BatchNorm2d and GroupNorm layers for "z", and the later
+            half of them for "a".
+
+    Raises:
+        UnsoundError: The model has no such layers, or "z" gets signed features.
+    """
+
     name = "gaia"
     extra_passes = True
     variant: Variant = "a"
-    layers: tuple[str, ...] = ()  # by default all for "z", and the later half for "a"
+    layers: tuple[str, ...] = ()
 
     head: Head = fitted()
 

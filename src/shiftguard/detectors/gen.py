@@ -10,7 +10,17 @@ from shiftguard.parts import Count, Positive
 
 
 class GEN(Detector):
-    """s = Σ pᵞ(1 − p)ᵞ over the top classes (Liu, Lochman and Zach, CVPR 2023)."""
+    """GEN: the generalised entropy of the most likely classes.
+
+    Liu, Lochman and Zach, "GEN: Pushing the Limits of Softmax-Based Out-of-Distribution Detection",
+    CVPR 2023.
+
+        s = Σ pᵞ(1 − p)ᵞ
+
+    Args:
+        gamma: γ. Default 0.1.
+        top: How many of the most likely classes are summed. Default 100.
+    """
 
     name = "gen"
     gamma: Positive = 0.1

@@ -13,11 +13,20 @@ from shiftguard.parts import Count, fitted
 
 
 class KNN(Detector):
-    """The distance to the k-th nearest normal feature (Sun et al., arXiv 2204.06507)."""
+    """The distance to the k-th nearest in-distribution feature. It needs no head.
+
+    Sun et al., "Out-of-Distribution Detection with Deep Nearest Neighbors", arXiv 2204.06507.
+
+        s = the k-th smallest of ‖h / ‖h‖ − h_i / ‖h_i‖‖
+
+    Args:
+        k: By default a twentieth of the rows of a class, up to the usual 50.
+        bank_size: The most rows that are kept, as a seeded sample. Default 20,000.
+    """
 
     name = "knn"
     needs_head = False
-    k: Count | None = None  # by default a twentieth of a class, up to 50
+    k: Count | None = None
     bank_size: Count = 20_000
 
     bank: Tensor = fitted()

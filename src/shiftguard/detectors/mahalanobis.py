@@ -1,11 +1,4 @@
-"""Mahalanobis distances to the class means, under one shared covariance Σ.
-
-    D_c = (h − μ_c)ᵀ Σ⁻¹ (h − μ_c)        s = min_c D_c
-
-Lee et al., arXiv 1807.03888. The relative form (Ren et al., arXiv 2106.09022) subtracts the
-distance under one Gaussian for all classes, and the ++ form (Müller and Hein, arXiv 2505.18032)
-first scales h to unit length. Features are whitened once, so that all D_c are one product.
-"""
+"""Mahalanobis distances. Features are whitened once, so that all classes take one product."""
 
 from typing import Self
 
@@ -64,10 +57,25 @@ def gaussians(
 
 
 class Mahalanobis(Detector):
+    """The Mahalanobis distance to the nearest class mean, under one shared covariance Σ.
+
+    Lee et al., "A Simple Unified Framework for Detecting Out-of-Distribution Samples and
+    Adversarial Attacks", arXiv 1807.03888. This is its form for one layer, with no perturbation.
+
+        s = min_c (h − μ_c)ᵀ Σ⁻¹ (h − μ_c)
+
+    It needs no head. Without classes, or with under two rows a class, one Gaussian serves all.
+
+    Args:
+        normalise: Scale h to unit length first. Default false.
+        shrinkage: The share by which Σ is shrunk towards the identity. The default, None, estimates
+            it, and 0 is the paper's.
+    """
+
     name = "mahalanobis"
     needs_head = False
     normalise: bool = False
-    shrinkage: Fraction | None = None  # towards the identity; None estimates it, 0 is the paper's
+    shrinkage: Fraction | None = None
 
     distance: Gaussians = fitted()
 
@@ -85,12 +93,39 @@ class Mahalanobis(Detector):
 
 
 class MahalanobisPlusPlus(Mahalanobis):
+    """Mahalanobis++: the Mahalanobis distance of unit-length features. It needs no head.
+
+    Müller and Hein, "Mahalanobis++: Improving OOD Detection via Feature Normalization", arXiv
+    2505.18032.
+
+        u = h / ‖h‖        s = min_c (u − μ_c)ᵀ Σ⁻¹ (u − μ_c),  with μ_c and Σ fitted on u
+
+    Args:
+        normalise: Scale h to unit length first. Default true.
+        shrinkage: As for `Mahalanobis`. The default, None, estimates it.
+    """
+
     name = "mahalanobis++"
     normalise: bool = True
 
 
 class RelativeMahalanobis(Mahalanobis):
-    """Without classes, the outliers give the second Gaussian (Ren et al., arXiv 2209.15558)."""
+    """The Mahalanobis distance, less that under one Gaussian (μ_0, Σ_0) for all classes.
+
+    Ren et al., "A Simple Fix to Mahalanobis Distance for Improving Near-OOD Detection", arXiv
+    2106.09022.
+
+        s = min_c (h − μ_c)ᵀ Σ⁻¹ (h − μ_c) − (h − μ_0)ᵀ Σ_0⁻¹ (h − μ_0)
+
+    Without classes, the outliers give the second Gaussian, as in Ren et al., arXiv 2209.15558.
+
+    Args:
+        normalise: Scale h to unit length first, which gives RMDS++. Default false.
+        shrinkage: As for `Mahalanobis`. The default, None, estimates it.
+
+    Raises:
+        UnsoundError: There are neither two classes with a few rows each, nor outliers.
+    """
 
     name = "relative-mahalanobis"
 

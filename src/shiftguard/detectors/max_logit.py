@@ -7,7 +7,15 @@ from shiftguard.detectors.base import Detector
 
 
 class MaxLogit(Detector):
-    """s = −max z (Hendrycks et al., arXiv 1911.11132)."""
+    """The largest logit.
+
+    Hendrycks et al., "Scaling Out-of-Distribution Detection for Real-World Settings", arXiv
+    1911.11132.
+
+        s = −max z
+
+    It has no options.
+    """
 
     name = "max-logit"
 

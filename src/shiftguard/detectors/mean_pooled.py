@@ -1,8 +1,4 @@
-"""Any detector of features, on the mean of a row's token states.
-
-This is how the text baselines (Ren et al., arXiv 2209.15558) see a generator's output, or an
-inner layer. On the input side, an encoder's features are such a mean already.
-"""
+"""Any detector of features, on mean token states."""
 
 from dataclasses import replace
 from typing import Self
@@ -19,6 +15,27 @@ from shiftguard.parts import fitted
 
 
 class MeanPooled(TokenDetector, tag="detector:mean-pooled"):
+    """Any detector of features, on the mean of a row's token states x_t.
+
+    Ren et al., "Out-of-Distribution Detection and Selective Generation for Conditional Language
+    Models", arXiv 2209.15558.
+
+        s = detector(mean_t x_t)
+
+    It serves for a generator's output, or an inner layer: on the input side, an encoder's features
+    are such a mean already. It has no registered name, so pass an object.
+
+    Args:
+        detector: A name or an object that reads features alone. Default "mahalanobis".
+        side: The tokens of the "input", the default, or of a generator's "output".
+        layer: A block's index or a module's path, as for `APOOD`. Default None.
+        max_tokens: The most tokens generated, on the output side. Default 64.
+
+    Raises:
+        ShiftguardError: `detector` needs more than features.
+        UnsoundError: The model has no token states on that side.
+    """
+
     detector: str | Detector = "mahalanobis"
 
     pooled: Detector = fitted()

@@ -14,7 +14,15 @@ def log_odds_against(logits: Tensor) -> Tensor:
 
 
 class MSP(Detector):
-    """Maximum softmax probability (Hendrycks and Gimpel, arXiv 1610.02136), as log odds."""
+    """Maximum softmax probability, as log odds, which rank alike and never saturate.
+
+    Hendrycks and Gimpel, "A Baseline for Detecting Misclassified and Out-of-Distribution Examples
+    in Neural Networks", arXiv 1610.02136.
+
+        s = log((1 − p_ŷ) / p_ŷ)
+
+    It has no options.
+    """
 
     name = "msp"
 

@@ -1,7 +1,4 @@
-"""NCI: closeness to the predicted class's weight vector (Liu and Qin, arXiv 2311.01479).
-
-s = −⟨w_ŷ, h − μ⟩ / ‖h − μ‖ − α‖h‖₁
-"""
+"""NCI."""
 
 from typing import Self
 
@@ -14,6 +11,17 @@ from shiftguard.parts import NonNegative, fitted
 
 
 class NCI(Detector):
+    """NCI: the closeness of the centred feature to the predicted class's weight vector.
+
+    Liu and Qin, "Detecting Out-of-Distribution Through the Lens of Neural Collapse", arXiv
+    2311.01479.
+
+        s = −⟨w_ŷ, h − μ⟩ / ‖h − μ‖ − α‖h‖₁
+
+    Args:
+        alpha: α. Default 0.
+    """
+
     name = "nci"
     alpha: NonNegative = 0.0
 

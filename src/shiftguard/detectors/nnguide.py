@@ -14,13 +14,23 @@ from shiftguard.parts import Count, fitted
 
 
 class NNGuide(Detector):
-    """Energy, guided by confident neighbours (Park, Jung and Teoh, arXiv 2309.14888).
+    """NNGuide: the energy, guided by confident in-distribution neighbours.
 
-    s = −LSE(z) · the mean of the k largest LSE(z_i)·cos(h_i, h)
+    Park, Jung and Teoh, "Nearest Neighbor Guidance for Out-of-Distribution Detection", arXiv
+    2309.14888.
+
+        s = −LSE(z) · the mean of the k largest LSE(z_i)·cos(h_i, h)
+
+    Args:
+        k: By default a twentieth of the rows of a class, up to 10.
+        bank_size: The most rows that are kept, as a seeded sample. Default 20,000.
+
+    Raises:
+        UnsoundError: LSE(z) is not positive for more than 1% of the in-distribution rows.
     """
 
     name = "nnguide"
-    k: Count | None = None  # by default a twentieth of a class, up to 10
+    k: Count | None = None
     bank_size: Count = 20_000
 
     bank: Tensor = fitted()

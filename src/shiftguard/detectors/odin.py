@@ -29,15 +29,28 @@ class OdinLogits(Need):
 
 
 class ODIN(Detector):
-    """Liang, Li and Srikant, arXiv 1706.02690.
+    """ODIN: the softmax at a high temperature, after a step that raises the confidence.
 
-    x' = x + ε·sign ∇ log softmax(z / T)_ŷ        s = −max softmax(z(x') / T), as log odds
+    Liang, Li and Srikant, "Enhancing The Reliability of Out-of-distribution Image Detection in
+    Neural Networks", arXiv 1706.02690.
+
+        x' = x + ε·sign ∇ log softmax(z / T)_ŷ        s = −max softmax(z(x') / T), as log odds
+
+    It costs a backward and a second forward pass.
+
+    Args:
+        temperature: T. Default 1000.
+        epsilon: ε, in the model's input units. The default, 0.006, is the paper's 0.0014 over a
+            standard deviation of 0.23.
+
+    Raises:
+        UnsoundError: The inputs are token ids.
     """
 
     name = "odin"
     extra_passes = True
     temperature: Positive = 1000.0
-    epsilon: NonNegative = 0.006  # in input units: the paper's 0.0014 over a std of 0.23
+    epsilon: NonNegative = 0.006
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
         require_continuous(model.modality.continuous, self.name)

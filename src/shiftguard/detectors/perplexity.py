@@ -1,4 +1,4 @@
-"""A generator's perplexity: one of AP-OOD's baselines in arXiv 2602.06031."""
+"""A generator's perplexity."""
 
 from typing import Self
 
@@ -15,16 +15,27 @@ from shiftguard.parts import Count, fitted
 
 
 class Perplexity(Detector):
-    """The log of the perplexity of L tokens: s = −(1/L) Σ_t log P(y_t | y_<t, x)
+    """The log of a generator's perplexity.
 
-    They are the greedy output's or, for a decoder-only model, by default the input's own.
+    A baseline in Hofmann et al., "AP-OOD: Attention Pooling for Out-of-Distribution Detection",
+    arXiv 2602.06031. For L tokens y:
+
+        s = −(1/L) Σ_t log P(y_t | y_<t, x)
+
+    Args:
+        side: Whether y is the "input" itself or the greedy "output". The default, None, is the
+            input for a decoder-only model and else the output.
+        max_tokens: The most tokens generated, on the output side. Default 64.
+
+    Raises:
+        UnsoundError: The model does not generate text, or has an encoder and `side` is "input".
     """
 
     name = "perplexity"
     needs_head = False
     extra_passes = True
     side: Side | None = None
-    max_tokens: Count = 64  # to generate
+    max_tokens: Count = 64
 
     reads_input: bool = fitted(False)
 

@@ -11,7 +11,17 @@ from shiftguard.parts import Percentile, fitted
 
 
 class ReAct(ReshapedEnergy):
-    """Clips the features at a percentile of normal ones (Sun, Guo and Li, arXiv 2111.12797)."""
+    """ReAct: the energy after clipping the features.
+
+    Sun, Guo and Li, "ReAct: Out-of-distribution Detection With Rectified Activations", arXiv
+    2111.12797.
+
+        s = −LSE(W·min(h, c) + b)
+
+    Args:
+        percentile: c is this percentile of all entries of the in-distribution features, or of a
+            sample of 8 million. Default 90.
+    """
 
     name = "react"
     percentile: Percentile = 90.0

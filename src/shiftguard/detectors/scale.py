@@ -1,4 +1,4 @@
-"""Scale."""
+"""SCALE."""
 
 from typing import Self
 
@@ -12,7 +12,19 @@ from shiftguard.parts import Percentile
 
 
 class Scale(ReshapedEnergy):
-    """ASH-S's factor, with nothing pruned (Xu et al., arXiv 2310.00227)."""
+    """SCALE: the energy under ASH-S's factor, with nothing pruned.
+
+    Xu et al., "Scaling for Training Time and Post-hoc Out-of-distribution Detection Enhancement",
+    arXiv 2310.00227.
+
+        r = Σh / (the sum of h above its percentile)        s = −LSE(W·exp(r)·h + b)
+
+    Args:
+        percentile: Of each row's features. Default 85.
+
+    Raises:
+        UnsoundError: The model's features are signed, as a transformer's are.
+    """
 
     name = "scale"
     percentile: Percentile = 85.0

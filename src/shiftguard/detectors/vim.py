@@ -1,8 +1,4 @@
-"""ViM: a virtual logit from the residual to the principal subspace (Wang et al., arXiv 2203.10807).
-
-o = −W⁺b        r = ‖Rᵀ(h − o)‖, with R the minor eigenvectors of E[(h − o)(h − o)ᵀ]
-s = a·r − LSE(z)        a = mean top logit / mean r, over normal rows
-"""
+"""ViM."""
 
 from typing import Self
 
@@ -18,8 +14,23 @@ _SCALE_ROWS = 10_000  # for a, a ratio of two means
 
 
 class ViM(Detector):
+    """ViM: a virtual logit from the residual to the features' principal subspace.
+
+    Wang et al., "ViM: Out-Of-Distribution with Virtual-logit Matching", arXiv 2203.10807.
+
+        o = −W⁺b        r = ‖Rᵀ(h − o)‖, with R the minor eigenvectors of E[(h − o)(h − o)ᵀ]
+        s = a·r − LSE(z)        a = mean top logit / mean r, over in-distribution rows
+
+    Args:
+        dimensions: Of the principal subspace. By default half the width of h, or half the number of
+            rows if that is less.
+
+    Raises:
+        UnsoundError: `dimensions` leaves no residual, or the mean top logit is not positive.
+    """
+
     name = "vim"
-    dimensions: Count | None = None  # of the principal subspace; half the width or rows by default
+    dimensions: Count | None = None
 
     origin: Tensor = fitted()
     minor_axes: Tensor = fitted()

@@ -1,11 +1,4 @@
-"""FOA: test-time model adaptation with only forward passes (arXiv 2404.01650).
-
-An evolution strategy searches for prompt tokens. With φ the class token after every block,
-
-    loss = Σ H + λ·(B / 64)·(‖mean φ − mean_source‖² + ‖std φ − std_source‖²)
-
-The best prompt answers, and its features are moved back by the stream's mean shift.
-"""
+"""FOA."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -26,12 +19,36 @@ from shiftguard.parts import Count, NonNegative, Positive, fitted, streaming
 
 
 class Foa(ForkAdapter):
+    """FOA: searches for a ViT's prompt tokens with an evolution strategy, and no gradient.
+
+    Niu et al., "Test-Time Model Adaptation with Only Forward Passes", arXiv 2404.01650. With φ the
+    class token after every block, for a batch of B rows:
+
+        loss = Σ H + λ·(B / 64)·(‖mean φ − mean_source‖² + ‖std φ − std_source‖²)
+
+    The best prompt answers, and its features are moved back by the stream's mean shift. The model
+    without a prompt is the first candidate to beat. It needs in-distribution data.
+
+    Args:
+        prompts: The number of extra tokens. Default 3.
+        population: The candidates for each batch, at one forward pass each. Default 27.
+        step_size: The search's first step size. Default 1.
+        discrepancy_weight: λ. Default 0.4.
+        source_rows: The most in-distribution rows that φ is measured on. Default 2,000.
+        seed: Of its random draws. The global generator is never used. Default 0.
+
+    Raises:
+        UnsoundError: The model is no plain ViT of timm, transformers or torchvision with a linear
+            head, or the stream starts with a single row.
+        ShiftguardError: There are fewer than two in-distribution rows.
+    """
+
     name = "foa"
     needs_held_out = True
     prompts: Count = 3
     population: Annotated[int, pydantic.Field(ge=2)] = 27
     step_size: Positive = 1.0
-    discrepancy_weight: NonNegative = 0.4  # λ
+    discrepancy_weight: NonNegative = 0.4
     source_rows: Annotated[int, pydantic.Field(ge=2)] = 2000
     seed: Seed = 0
 

@@ -1,16 +1,4 @@
-"""AP-OOD: attention pooling for out-of-distribution detection (arXiv 2602.06031).
-
-Each head pools a row's tokens by attention, and d is the mean squared distance of the results
-from those of the whole normal corpus (attention_heads.py). The recipe "paper" trains random
-queries on the raw states, and s = d − R, or d with outliers. It was made for 100,000 texts.
-
-The recipe "whitened" suits far fewer. It whitens the tokens and joins up to three views:
-  - heads whose queries are the Mahalanobis directions, whose d is that distance as β → 0;
-  - with outliers, heads trained on the paper's semi-supervised loss;
-  - the oddest span of a few tokens.
-With z the log of a view, less its median and over its interquartile range on normal rows that
-were kept aside, s = LSE(z_heads, 2·z_trained, asinh 8(z_span − 1)).
-"""
+"""AP-OOD."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -46,18 +34,65 @@ _TINY = 1e-30
 
 
 class APOOD(TokenDetector):
-    """Options left at None take the recipe's values, which docs/text.md lists."""
+    """AP-OOD: the distance of a row's attention-pooled tokens from those of the corpus.
+
+    Hofmann et al., "AP-OOD: Attention Pooling for Out-of-Distribution Detection", arXiv 2602.06031.
+    Head j has T queries q_jt, and one softmax spans its queries and the token states x_s. μ_j is
+    f_j of the whole in-distribution corpus taken as one row.
+
+        a = β⟨q_jt, x_s⟩        f_j = Σ_ts softmax(a)·a
+        d = mean_j (f_j − μ_j)²        R = mean_j log ‖Q_j‖²
+
+    The recipe "paper" trains random queries on the raw states, and s = d − R, or d with outliers.
+    It was made for 100,000 texts. The recipe "whitened" suits far fewer. It whitens the tokens and
+    joins up to three views: heads along the Mahalanobis directions; with outliers, heads trained on
+    the paper's semi-supervised loss; and the oddest span of a few tokens. With z the log of a view,
+    less its median and over its interquartile range on rows kept aside:
+
+        s = LSE(z_heads, 2·z_trained, asinh 8(z_span − 1))
+
+    An option left at None takes the recipe's value. Those below are "whitened"'s, and `paper` gives
+    the others. With outliers, the options apply to the trained heads.
+
+    Args:
+        recipe: "whitened", the default, or "paper".
+        span: The tokens in a span; 0 leaves that view out. By default 4, but 0 on the output side
+            and for a sentence encoder.
+        heads: By default the tokens' width over T, and half that with outliers.
+        beta: β. By default 0.1, and 0.5 with outliers.
+        queries: T. By default 1.
+        steps: Of training. By default 0, and with outliers half their number, from 50 to 1,000.
+        batch_size: Of training. By default 32.
+        learning_rate: Of training. By default 0.003.
+        outlier_weight: λ, the weight of the outliers' loss. By default 1.
+        side: The tokens of the "input", the default, or of a generator's "output".
+        layer: A block's index or a module's path. The default, None, is the last layer, but a
+            middle one for the input of a decoder-only model.
+        max_tokens: The most tokens generated, on the output side. Default 64.
+
+    Raises:
+        UnsoundError: The model has no token states on that side, they are not finite, or there are
+            fewer than 4 rows.
+        ShiftguardError: With "whitened", `heads` times `queries` exceeds twice the width.
+
+    Examples:
+        ```py
+        detector = sg.detectors.APOOD(span=8)
+        guard = sg.Guard("distilbert/distilbert-base-uncased", detector=detector)
+        verdict = guard.fit("held_out.txt")(["A text to judge."])
+        ```
+    """
 
     name = "ap-ood"
     recipe: Literal["whitened", "paper"] = "whitened"
-    span: SpanSize | None = None  # tokens; 0 leaves this view out
+    span: SpanSize | None = None
     heads: Count | None = None
     beta: Positive | None = None
-    queries: Count | None = None  # of each head
+    queries: Count | None = None
     steps: Whole | None = None
     batch_size: Count | None = None
     learning_rate: Positive | None = None
-    outlier_weight: Positive | None = None  # λ
+    outlier_weight: Positive | None = None
 
     whitening: TokenWhitening | None = fitted()
     views: list[AttentionHeads | OddestSpan] = fitted()
@@ -66,6 +101,18 @@ class APOOD(TokenDetector):
 
     @classmethod
     def paper(cls, **options: Any) -> Self:
+        """The published recipe, with the paper's values for summarisation.
+
+        They are 1,000 steps on batches of 512 at a rate of 0.01. The input side has T = 4 and β =
+        0.25, or with outliers β = 1 and λ = 1. The output side has T = 16 and β = 0.5, or with
+        outliers β = 2 and λ = 10.
+
+        Args:
+            **options: Any other option of the class.
+
+        Returns:
+            An unfitted detector.
+        """
         return cls(recipe="paper", **options)
 
     def fit(self, data: Reference) -> Self:

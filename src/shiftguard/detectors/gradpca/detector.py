@@ -1,11 +1,4 @@
-"""GradPCA: how much of a gradient lies outside the class means' subspace (arXiv 2505.16017).
-
-    g = ∂f/∂θ        m_c = the mean of g over class c        U = principal axes of the m_c − m̄
-    s = 1 − ‖Uᵀ(g − m̄)‖² / ‖g − m̄‖²
-
-f is the top logit (the paper), the sum of the logits (the authors' code), or each logit in turn
-with the scores averaged (GradPCA-Vec). θ is the head, in closed form, or the given layers.
-"""
+"""GradPCA."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -28,11 +21,36 @@ _STEP_VALUES = 2**22
 
 
 class GradPCA(Detector):
+    """GradPCA: the share of a gradient that lies outside the subspace of the class means.
+
+    Seleznova et al., "GradPCA: Leveraging NTK Alignment for Reliable Out-of-Distribution
+    Detection", arXiv 2505.16017. With f a scalar of the logits, and θ some of the parameters:
+
+        g = ∂f/∂θ        m_c = the mean of g over class c        U = principal axes of the m_c − m̄
+        s = 1 − ‖Uᵀ(g − m̄)‖² / ‖g − m̄‖²
+
+    Args:
+        aggregation: f is the top logit ("max", the default and the paper's), the sum of the logits
+            ("sum", as the authors' code is reported to do), or each logit in turn with the scores
+            averaged ("vector", GradPCA-Vec).
+        layers: Paths of the Linear or Conv2d layers that make up θ, at one backward pass for each
+            batch and scalar. By default θ is the head, in closed form.
+        explained: The share of the trace that U keeps. By default the paper's 0.99, but 1 for "max"
+            on the head, whose spectrum is flat: a cut there would drop whole classes.
+
+    Raises:
+        UnsoundError: The data has one class, the class means span every direction, a layer is of
+            another kind, or the layers' class means would hold over 134 million values.
+
+    Examples:
+        >>> import torch, shiftguard as sg
+        >>> guard = sg.Guard(torch.nn.Linear(8, 3), detector=sg.detectors.GradPCA("sum"))
+        >>> verdict = guard.fit(torch.randn(200, 8))(torch.randn(5, 8))
+    """
+
     name = "gradpca"
     aggregation: Aggregation = "max"
-    layers: tuple[str, ...] = ()  # paths of Linear or Conv2d layers; none means the head
-    # The trace cut. By default the paper's 0.99, but 1 for the top logit on the head, whose
-    # spectrum is flat: a cut there would drop whole classes.
+    layers: tuple[str, ...] = ()
     explained: Share | None = None
 
     subspaces: list[ExplicitSubspace | ConfusionSubspace] = fitted()
@@ -79,13 +97,19 @@ class GradPCA(Detector):
         return in_steps(score, signals, _STEP_VALUES // (len(self.subspaces) * len(first.centre)))
 
     def certify(self, score: Tensor, error: float) -> Tensor:
-        """Which scores prove that a row is unknown, if two assumptions hold.
+        """The paper's certificate that a row is out of distribution.
 
-        The second moment of normal gradients must have exactly the fitted rank, and the fitted one
-        must be within `error` of it in spectral norm. Normal rows then score at most
-        (error / λ)², with λ the least kept eigenvalue (Davis and Kahan). Real gradients are only
-        roughly of low rank and `error` is unknown, so this is a diagnostic; a threshold from
-        held-out data is the guarantee. A lower score proves nothing.
+        It assumes that the second moment of in-distribution gradients has exactly the fitted rank,
+        and is known to within `error`. Such rows then score at most (error / λ)², with λ the least
+        kept eigenvalue (Davis and Kahan). Real gradients are only roughly of low rank and `error`
+        is unknown, so this is a diagnostic; the conformal threshold is the guarantee.
+
+        Args:
+            score: This detector's scores.
+            error: A bound on the fitted second moment's error, in spectral norm.
+
+        Returns:
+            A mask of the scores above that bound. A lower score proves nothing.
         """
         least = min(subspace.least_variance for subspace in self.subspaces)
         return score * least**2 > error**2
