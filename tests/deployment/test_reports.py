@@ -204,9 +204,9 @@ def test_the_timeline_and_the_sample_against_all_rows(rows):
         sample.add(scores[some])
     edges, shares = timeline.flagged_shares()
     assert shares == pytest.approx([x.mean() for x in np.split(flags, edges[1:-1])])
-    assert len(shares) <= 96 and len(timeline.evidence) < 800 and len(sample.values()) <= 50_000
+    assert len(shares) <= 96 and len(timeline.evidence) < 800 and len(sample.values) <= 50_000
     assert rows < 1000 or max(timeline.evidence.values()) == 1
-    assert sample.values().mean() == pytest.approx(scores.mean(), rel=0.02)
+    assert sample.values.mean() == pytest.approx(scores.mean(), rel=0.02)
 
 
 MEASURE = """<script>onload = () => document.body.textContent = JSON.stringify(

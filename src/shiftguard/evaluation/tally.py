@@ -45,20 +45,8 @@ class Tally:
         return self._top
 
     def _outliers(self, verdict: Verdict, failed: int) -> list[Outlier]:
-        assert verdict.score is not None and verdict.p_value is not None
-        assert verdict.unknown is not None
-        rows = verdict.score.topk(min(len(verdict), KEPT_ROWS + failed)).indices.tolist()
-        return [
-            Outlier(
-                float(verdict.score[row]),
-                self.rows + row,
-                verdict.source[row],
-                verdict.text[row] if verdict.text else None,
-                verdict.label_name[row] if verdict.label_name else None,
-                float(verdict.p_value[row]),
-                bool(verdict.unknown[row]),
-                verdict.explanation[row] if verdict.explanation else None,
-            )
-            for row in rows
-            if not verdict.error[row]
-        ]
+        columns = verdict.columns()
+        columns["position"] = range(self.rows, self.rows + len(verdict))
+        fields = [columns.get(name, [None] * len(verdict)) for name in Outlier._fields]
+        top = columns["score"].argsort(stable=True)[-KEPT_ROWS - failed :]
+        return [Outlier(*(x[row] for x in fields)) for row in top if not verdict.error[row]]

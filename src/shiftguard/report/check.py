@@ -46,7 +46,7 @@ class CheckReport(Tally):
 
     def html(self) -> str:
         require(self.rows, "The report has no rows. Add the verdicts of guard.stream(data) first.")
-        guard, fitted, scores = self._guard, self._guard.fitted, self._scores.values()
+        guard, fitted, scores = self._guard, self._guard.fitted, self._scores.values
         threshold, drift = fitted.threshold, guard.drift
         since = None if drift is None or drift.since is None else drift.since - self._earlier_rows
         flagged = [row for row in self.most_unknown() if row.unknown]

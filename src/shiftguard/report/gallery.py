@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -34,28 +35,20 @@ class Example(NamedTuple):
 
 
 def examples(rows: Sequence[Outlier], source: Source) -> list[Example]:
-    pictures = _pictures({row.position for row in rows if row.text is None}, source)
-
-    def example(row: Outlier) -> Example:
-        name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
-        if picture := pictures.get(row.position):
-            coarse = max(picture.size) <= 32
-            return Example(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
-        return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
-
-    return list(map(example, rows))
+    """Reads the source again as far as the last of these rows, and decodes only them."""
+    wanted = {row.position for row in rows if row.text is None}
+    every = (row.item for batch in source.batches(256) for row in batch.rows())
+    reached = islice(every, max(wanted, default=-1) + 1)
+    pictures = {at: _thumbnail(item) for at, item in enumerate(reached) if at in wanted}
+    return [_example(row, pictures.get(row.position)) for row in rows]
 
 
-def _pictures(positions: set[int], source: Source) -> dict[int, Image.Image | None]:
-    """Reads the source again, and decodes these rows only."""
-    pictures: dict[int, Image.Image | None] = {}
-    start, batches = 0, source.batches(256)
-    while len(pictures) < len(positions) and (batch := next(batches, None)):
-        if isinstance(batch.items, Sequence | Tensor):
-            here = (x for x in positions if start <= x < start + len(batch))
-            pictures |= {x: _thumbnail(batch.items[x - start]) for x in here}
-        start += len(batch)
-    return pictures
+def _example(row: Outlier, picture: Image.Image | None) -> Example:
+    name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
+    if picture:
+        coarse = max(picture.size) <= 32
+        return Example(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
+    return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
 
 
 def _thumbnail(item: Any) -> Image.Image | None:
@@ -68,7 +61,7 @@ def _thumbnail(item: Any) -> Image.Image | None:
         item = Image.fromarray(np.dstack([*levels] * (3 // len(levels))).astype(np.uint8))
     try:
         picture = decode(item, _SIDE).copy()
-    except ShiftguardError:  # gone since it was judged
+    except ShiftguardError:  # no image, or gone since it was judged
         return None
     picture.thumbnail((_SIDE, _SIDE))
     picture.info = {}  # comments and colour profiles may be private, or large

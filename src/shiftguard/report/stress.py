@@ -28,22 +28,20 @@ class HeatMap(NamedTuple):
 
     stream: str
     columns: list[str]
-    unadapted: list[float | None]
-    gains: dict[str, list[float | None]]
+    unadapted: Array
+    gains: dict[str, Array]
 
 
 def stress_page(result: StressResult) -> str:
-    ranked = _ranked(result, result.streams[0])
-    alignments = _alignment_charts(result)
     return render(
         "stress.html",
         result=result,
-        answer=_answer(result, ranked),
+        answer=_answer(result),
         harm=_worst_harm(result),
         maps=[_heat_map(result, stream) for stream in result.streams],
         course=_course_chart(result),
         decompositions={k: x.decomposition for k, x in result.diagnoses.items() if x.decomposition},
-        alignments=alignments,
+        alignments=_alignment_charts(result),
         alignment_legend=dict(_GROUPS.values()),
     )
 
@@ -56,7 +54,8 @@ def _ranked(result: StressResult, stream: str) -> dict[str, float]:
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def _answer(result: StressResult, ranked: dict[str, float]) -> str:
+def _answer(result: StressResult) -> str:
+    ranked = _ranked(result, result.streams[0])
     (best, reached), shifted = next(iter(ranked.items())), ranked[UNADAPTED]
     clean = result.mean(UNADAPTED, result.streams[0], CLEAN)
     if result.shifts == [CLEAN]:
@@ -78,19 +77,13 @@ def _worst_harm(result: StressResult) -> dict[str, object] | None:
 
 
 def _heat_map(result: StressResult, stream: str) -> HeatMap:
-    shifts: list[str | None] = [x for x in result.shifts if result.select(UNADAPTED, stream, x)]
+    shifts: list[str | None] = [*result.shifts]
     if len(set(shifts) - {CLEAN}) > 1:
         shifts.append(None)
-    rows = {
-        name: [result.mean(name, stream, x) for x in shifts] for name in _ranked(result, stream)
-    }
+    names = _ranked(result, stream)
+    rows = {name: np.array([result.mean(name, stream, x) for x in shifts]) for name in names}
     unadapted = rows.pop(UNADAPTED)
-    gains = {
-        name: [
-            None if x is None or y is None else x - y for x, y in zip(row, unadapted, strict=True)
-        ]
-        for name, row in rows.items()
-    }
+    gains = {name: row - unadapted for name, row in rows.items()}
     return HeatMap(stream, [x or "Mean, shifted" for x in shifts], unadapted, gains)
 
 

@@ -46,17 +46,12 @@ class ScoreSample:
     """Each score is kept with one probability, which halves whenever there are too many."""
 
     def __init__(self) -> None:
-        self._kept: list[float] = []
+        self.values = np.empty(0)
         self._probability, self._random = 1.0, np.random.default_rng(0)
 
     def add(self, scores: Array) -> None:
-        self._kept += self._thinned(scores[np.isfinite(scores)], self._probability)
-        while len(self._kept) > _SAMPLED_SCORES:
+        drawn = self._random.random(len(scores)) < self._probability
+        self.values = np.append(self.values, scores[drawn & np.isfinite(scores)])
+        while len(self.values) > _SAMPLED_SCORES:
             self._probability /= 2
-            self._kept = self._thinned(self.values(), 0.5)
-
-    def values(self) -> Array:
-        return np.array(self._kept)
-
-    def _thinned(self, scores: Array, probability: float) -> list[float]:
-        return list(scores[self._random.random(len(scores)) < probability].tolist())
+            self.values = self.values[self._random.random(len(self.values)) < 0.5]
