@@ -22,7 +22,20 @@ _BINS = 64
 
 
 class CheckReport(Tally):
-    """`add` each verdict of `guard.stream(data)` as it comes, and then ask for the `html`."""
+    """A page that sums up a stream of verdicts, gathered in constant memory.
+
+    `add` each verdict of `guard.stream(data)` as it comes, and then ask for the `html`. The page
+    shows the scores against the in-distribution calibration data, the inputs that lie furthest
+    out of distribution, and the flags and the drift along the stream.
+
+    Args:
+        guard: The fitted guard, before it has judged `data`.
+        data: The inputs. They are read again for the thumbnails.
+        title: What the page calls the data. By default, its own name.
+
+    Raises:
+        ShiftguardError: The data cannot be opened.
+    """
 
     def __init__(self, guard: Guard, data: Any, title: str | None = None) -> None:
         super().__init__()
@@ -34,6 +47,11 @@ class CheckReport(Tally):
         self._flagged: Counter[int] = Counter()
 
     def add(self, verdict: Verdict) -> None:
+        """Counts the next rows of the stream.
+
+        Args:
+            verdict: The guard's latest verdict.
+        """
         super().add(verdict)
         if verdict.label is not None:
             self._predicted.update(verdict.label[verdict.label >= 0].tolist())
@@ -45,6 +63,14 @@ class CheckReport(Tally):
             self._timeline.add(verdict.unknown.numpy(), None if drift is None else drift.evidence)
 
     def html(self) -> str:
+        """Renders the report of the rows so far.
+
+        Returns:
+            One self-contained HTML page.
+
+        Raises:
+            ShiftguardError: No rows have been added.
+        """
         require(self.rows, "The report has no rows. Add the verdicts of guard.stream(data) first.")
         guard, fitted, scores = self._guard, self._guard.fitted, self._scores.values
         threshold, drift = fitted.threshold, guard.drift
@@ -115,7 +141,7 @@ def _round_ticks(edges: Array) -> dict[float, str]:
 
 
 def _score_chart(scores: Array, threshold: Threshold) -> Chart:
-    """The axis is linear among normal scores and logarithmic far from them, where unknown ones
+    """The axis is linear among in-distribution scores and logarithmic far from them, where others
     can be thousands of times as large. The threshold is an edge between two bins."""
     normal, cut = threshold.scores.double().cpu().numpy(), threshold.score
     low, centre, high = np.quantile(normal, [0.05, 0.5, 0.95])

@@ -10,6 +10,14 @@ _FREE_MS = 1e-4  # less than this a row cannot be measured
 
 
 def comparison_page(result: Comparison) -> str:
+    """Renders a ranking of out-of-distribution detectors, with their ROC curves and their cost.
+
+    Args:
+        result: What `compare` returned.
+
+    Returns:
+        One self-contained HTML page.
+    """
     names = [standing.detector for standing in result.standings]
     styles = series([x for rank, x in enumerate(names) if rank < _LEADERS or x == "auto"])
     lowest = min((x.metrics["auroc"].low for x in result.standings), default=0)

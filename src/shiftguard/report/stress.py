@@ -33,6 +33,14 @@ class HeatMap(NamedTuple):
 
 
 def stress_page(result: StressResult) -> str:
+    """Renders each adapter's gain and harm, accuracy along the stream, and the diagnostics.
+
+    Args:
+        result: What `stress` returned.
+
+    Returns:
+        One self-contained HTML page.
+    """
     return render(
         "stress.html",
         result=result,
