@@ -50,7 +50,7 @@ class PublishedNeoContinual(PublishedNeo, sg.adapters.NeoContinual):
 
 HEAD_ONLY = {
     "neo": PublishedNeo(),
-    "neo, with the normal mean": Neo(),
+    "neo, with the source mean": Neo(),
     "neo-continual": PublishedNeoContinual(),
     "t3a": "t3a",
     "lame": "lame",

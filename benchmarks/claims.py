@@ -29,7 +29,7 @@ def curvature(data):
     for name in SETTINGS[:2]:
         setting = TUNING[name](data)
         weight = setting.model.weight.double()
-        for kind, features in {"known": setting.held_out[0], **setting.unknown}.items():
+        for kind, features in {"in-distribution": setting.held_out[0], **setting.unknown}.items():
             hessians = [
                 weight.T @ (p[:, None] * weight) - (p @ weight).outer(p @ weight)
                 for p in setting.model(features[:300]).double().softmax(1)

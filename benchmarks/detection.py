@@ -14,8 +14,8 @@ TOKEN_DETECTORS = {"ap-ood", "perplexity", "entropy"}
 def aurocs(setting):
     detectors = [
         name
-        for name, kind in sg.detectors.registry.classes().items()
-        if not kind.extra_passes and name not in TOKEN_DETECTORS
+        for name in sg.detectors.names()
+        if name not in TOKEN_DETECTORS and not sg.detectors.registry.create(name).extra_passes
     ]
     result = sg.compare(
         setting.model,

@@ -73,7 +73,7 @@ def report(title, shuffled, clean, skewed, opened, lone):
         "Clean, one at a time": whole(clean, "batch-of-one", True),
         "Shifted, sorted by class": whole(skewed, "class-sorted", False),
         "Shifted, one class": whole(skewed, "one-class", False),
-        "Shifted, half unknowns": whole(opened, "open-set", False),
+        "Shifted, half OOD": whole(opened, "open-set", False),
         "Shifted, one at a time": whole(lone, "batch-of-one", False),
         "Shifted, shuffled": whole(shuffled, "single", False),
         "The same, from the alarm on": from_the_alarm(shuffled),

@@ -103,7 +103,7 @@ def summary(results):
 
 
 def summary_header(settings=SETTINGS):
-    return [f"{setting}: {what}" for setting in settings for what in ("AUROC", "missed")]
+    return [f"{setting}: {what}" for setting in settings for what in ("AUROC", "FPR95")]
 
 
 def input_side(data):
@@ -122,7 +122,7 @@ def input_side(data):
         results = {"Length alone": trial.measure(lambda x: torch.tensor([*map(length, x)]) * 1.0)}
         results |= {title: trial.result(detector) for title, detector in detectors.items()}
         rows = [[title, *percent(x[0]), *summary([x])] for title, x in results.items()]
-        show(setting, ["", *trial.texts.unknown, "Mean AUROC", "Missed"], rows)
+        show(setting, ["", *trial.texts.unknown, "Mean AUROC", "FPR95"], rows)
 
 
 def with_outliers(data):
