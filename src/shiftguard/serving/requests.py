@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import pydantic
 from fastapi import HTTPException, Request
@@ -24,38 +24,29 @@ class Limits:
     queue: int = 128  # requests that are being read, waiting or running
 
 
-class Texts(pydantic.BaseModel):
-    texts: Annotated[list[str], pydantic.FailFast()]
-
-
-class Images(pydantic.BaseModel):
-    images: Annotated[
-        list[str], pydantic.FailFast(), pydantic.Field(description="Files, in base64")
-    ]
-
-
-class Tensors(pydantic.BaseModel):
-    tensors: Annotated[list[list[Any]], pydantic.FailFast()]
-
-
-_BODIES = {next(iter(body.model_fields)): body for body in (Texts, Images, Tensors)}
-
-
 class Reader:
     """A model takes one kind of input: texts, images, or tensors if it has no preprocessing."""
 
     def __init__(self, model: TappedModel, limits: Limits) -> None:
-        self.modality, self.field, self.limits = model.modality, model.modality.plural, limits
-        self.takes_a_file = _BODIES[self.field] is Images
-        self.tensor = None if self.modality.example() else (model.signature or {}).get("0")
+        self.modality, self.limits = model.modality, limits
+        decodes = self.modality.example() is not None
+        tensor = None if decodes else (model.signature or {}).get("0")
         require(
-            self.modality.example() or (self.tensor and "float" in self.tensor["dtype"]),
+            decodes or (tensor and "float" in tensor["dtype"]),
             "This guard takes neither texts, images nor one floating-point tensor of a known "
             "shape. Fit it with preprocess=, a transform or a tokenizer.",
         )
+        self.shape = tensor and tensor["shape"]
+        self.takes_a_file = decodes and self.modality.reads_files
+        self.field = self.modality.plural
+        self.usage = f'Send {{"{self.field}": [...]}}'
+        about = "Files, in base64" if self.takes_a_file else None
+        rows = list[str] if decodes else list[list[Any]]
+        fields: Any = {self.field: (rows, pydantic.Field(description=about, fail_fast=True))}
+        self.schema = pydantic.create_model(self.field.title(), **fields)
 
     def openapi(self) -> dict[str, Any]:
-        content = {"application/json": {"schema": _BODIES[self.field].model_json_schema()}}
+        content = {"application/json": {"schema": self.schema.model_json_schema()}}
         if self.takes_a_file:
             content["image/*"] = {"schema": {"type": "string", "format": "binary"}}
         return {"requestBody": {"required": True, "content": content}}
@@ -65,17 +56,19 @@ class Reader:
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         is_file = media.startswith("image/") or media == "application/octet-stream"
         if self.takes_a_file and is_file:
-            return self._within_limits([await self._body(request)])
-        if media != "application/json":
+            rows: list[Any] = [await self._body(request)]
+        elif media == "application/json":
+            rows = self._parse(await self._body(request))
+        else:
             files = ", or one image as image/*" if self.takes_a_file else ""
-            raise HTTPException(415, f"Send {self._example} as application/json{files}.")
-        items = self._items(await self._body(request))
-        _at_most(len(items), self.limits.rows, "rows")
-        return self._within_limits(list(map(self.modality.from_json, items)))
-
-    @property
-    def _example(self) -> str:
-        return f'{{"{self.field}": [...]}}'
+            raise HTTPException(415, f"{self.usage} as application/json{files}.")
+        unit = self.modality.unit
+        _at_most(sum(map(self.modality.size, rows)), getattr(self.limits, unit), unit)
+        require(
+            not self.shape or all(list(row.shape) == self.shape for row in rows),
+            f"Each tensor must be numbers in the shape {self.shape}.",
+        )
+        return rows
 
     async def _body(self, request: Request) -> bytes:
         _at_most(int(request.headers.get("content-length", 0)), self.limits.body_bytes, "bytes")
@@ -90,23 +83,15 @@ class Reader:
             raise HTTPException(408, f"The body did not arrive within {seconds:g} s.") from None
         return bytes(body)
 
-    def _items(self, body: bytes) -> list[Any]:
+    def _parse(self, body: bytes) -> list[Any]:
         try:
-            items: list[Any] = getattr(_BODIES[self.field].model_validate_json(body), self.field)
+            items = getattr(self.schema.model_validate_json(body), self.field)
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"])) or "The body"
-            raise ShiftguardError(f"{place}: {first['msg']}. Send {self._example}.") from None
-        return items
-
-    def _within_limits(self, rows: list[Any]) -> list[Any]:
-        unit, shape = self.modality.unit, self.tensor and self.tensor["shape"]
-        _at_most(sum(map(self.modality.size, rows)), getattr(self.limits, unit), unit)
-        require(
-            not shape or all(list(row.shape) == shape for row in rows),
-            f"Each tensor must be numbers in the shape {shape}.",
-        )
-        return rows
+            raise ShiftguardError(f"{place}: {first['msg']}. {self.usage}.") from None
+        _at_most(len(items), self.limits.rows, "rows")
+        return list(map(self.modality.from_json, items))
 
 
 def _at_most(count: int, limit: int, unit: str) -> None:
