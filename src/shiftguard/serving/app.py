@@ -1,8 +1,6 @@
 """The routes, and who may use them."""
 
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -15,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from shiftguard.errors import ShiftguardError
 from shiftguard.guard.guard import Guard
 from shiftguard.serving.listening import is_loopback
-from shiftguard.serving.requests import Limits, Reader
+from shiftguard.serving.requests import Limits
 from shiftguard.serving.service import Service
 from shiftguard.serving.state import StateFolder
 
@@ -57,26 +55,18 @@ def create_app(
 ) -> FastAPI:
     """Without a token, it answers only requests that are addressed to loopback."""
     guard.require_fitted()
-    reader = Reader(guard.model, limits or Limits())
-    service = Service(guard, reader.limits.queue, state)
-    guarded = APIRouter(dependencies=[_bearing(token) if token else Depends(_require_local)])
+    service = Service(guard, limits or Limits(), state)
+    app = FastAPI(title="shiftguard", version=version("shiftguard"), lifespan=service.lifespan)
+    guarded = APIRouter(dependencies=[Depends(_bearing(token) if token else _require_local)])
+    body = service.reader.openapi()
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with service.running():
-            yield
-
-    app = FastAPI(title="shiftguard", version=version("shiftguard"), lifespan=lifespan)
-
-    @guarded.post(
-        "/check", response_model=Verdicts, responses=_REFUSALS, openapi_extra=reader.openapi()
-    )
+    @guarded.post("/check", response_model=Verdicts, responses=_REFUSALS, openapi_extra=body)
     async def check(request: Request, logits: bool = False) -> Response:
         """One verdict for each input, in order."""
         status = 500
         try:
-            with service.metrics.seconds.time(), service.admitted():
-                verdicts = await service.verdicts(await reader.rows(request), logits)
+            with service.metrics.seconds.time():
+                verdicts = await service.verdicts(request, logits)
             status = 200
         except HTTPException as refusal:
             status = refusal.status_code
@@ -105,7 +95,7 @@ def create_app(
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Needs no token."""
-        if not service.alive:
+        if not service.batcher.is_alive():
             raise HTTPException(503, "The model's thread has stopped. Restart the server.")
         return {"status": "ok"}
 
@@ -113,17 +103,16 @@ def create_app(
     return app
 
 
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
 def _bearing(token: str) -> Any:
-    async def require_token(
-        given: Annotated[
-            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
-        ],
-    ) -> None:
+    async def require_token(given: _Bearer) -> None:
         if given is None or not secrets.compare_digest(given.credentials.encode(), token.encode()):
             detail = "Send the server's token: Authorization: Bearer TOKEN."
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
-    return Depends(require_token)
+    return require_token
 
 
 async def _require_local(request: Request) -> None:

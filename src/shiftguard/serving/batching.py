@@ -5,9 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from shiftguard.guard.verdict import Verdict
 
@@ -20,27 +19,26 @@ _IDLE_SECONDS = 1.0
 Answer = tuple[Verdict, slice]  # the verdict of a whole batch, and one request's rows in it
 
 
-@dataclass
-class _Job:
+class _Job(NamedTuple):
     rows: list[Any]
-    answer: Future[Answer] = field(default_factory=Future)
+    answer: Future[Answer]
 
 
-class Batcher:
+class Batcher(threading.Thread):
     """`between` is called after each batch, and every second while there is none."""
 
     def __init__(
         self, judge: Callable[[list[Any]], Verdict], batch_size: int, between: Callable[[], None]
     ) -> None:
+        super().__init__(name="shiftguard-model", daemon=True)
         self._judge, self._batch_size, self._between = judge, batch_size, between
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._stopping = False
-        self.thread = threading.Thread(target=self._work, name="shiftguard-model", daemon=True)
 
     def submit(self, rows: list[Any]) -> Future[Answer]:
         with self._changed:
-            self._waiting.append(job := _Job(rows))
+            self._waiting.append(job := _Job(rows, Future()))
             self._changed.notify()
         return job.answer
 
@@ -48,9 +46,9 @@ class Batcher:
         with self._changed:
             self._stopping = True
             self._changed.notify()
-        self.thread.join()
+        self.join()
 
-    def _work(self) -> None:
+    def run(self) -> None:
         clients, patience = 0, 0.0
         while not self._stopping:
             jobs = self._take(clients, patience)

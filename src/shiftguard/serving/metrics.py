@@ -1,6 +1,5 @@
 """Prometheus metrics. No label takes its value from a request, so their number is fixed."""
 
-from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -9,19 +8,19 @@ from shiftguard.guard.verdict import Verdict
 
 
 class Metrics:
-    def __init__(self, queue: Callable[[], int]) -> None:
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "shiftguard", "registry": self.registry}
         ProcessCollector(registry=self.registry)
         self.requests = Counter("requests", "Answers to POST /check.", ["status"], **ours)
         self.seconds = Histogram("request_seconds", "Time to answer POST /check.", **ours)
+        self.queue = Gauge("queue", "Requests being read, waiting or running.", **ours)
         self._rows = Counter("rows", "Rows, by their verdict.", ["verdict"], **ours)
         self._uncalibrated = Counter("uncalibrated_rows", "Rows outside the promise.", **ours)
         sizes = [2**power for power in range(11)]
         self._batches = Histogram("batch_rows", "Rows judged at once.", buckets=sizes, **ours)
         self._alarm = Gauge("drift_alarm", "1 while the drift alarm is raised.", **ours)
         self._evidence = Gauge("drift_evidence", "The drift alarm fires at 1.", **ours)
-        Gauge("queue", "Requests being read, waiting or running.", **ours).set_function(queue)
 
     def count(self, verdict: Verdict) -> None:
         errors = sum(error is not None for error in verdict.error)

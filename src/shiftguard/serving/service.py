@@ -2,61 +2,50 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException, Request
 
 from shiftguard.guard.guard import Guard
 from shiftguard.guard.records import as_json, json_records
 from shiftguard.guard.verdict import Verdict
 from shiftguard.serving.batching import Batcher
 from shiftguard.serving.metrics import Metrics
+from shiftguard.serving.requests import Limits, Reader
 from shiftguard.serving.state import StateFolder
 
 
 class Service:
-    def __init__(self, guard: Guard, queue_limit: int, state: StateFolder | None) -> None:
-        self._guard = state.guard if state else guard
-        self._queue_limit, self._state = queue_limit, state
-        self._queue = 0
+    def __init__(self, guard: Guard, limits: Limits, state: StateFolder | None) -> None:
+        self._guard, self._state = state.guard if state else guard, state
+        self._places = asyncio.Semaphore(limits.queue)
         self._lock = threading.Lock()  # keeps a reset out of a batch or a save
-        self._batcher = Batcher(self._judge, guard.fitted.batch_size, self._save)
-        self.metrics = Metrics(lambda: self._queue)
-        self.drift: dict[str, Any] | None = None  # as of the last batch
+        self.reader, self.metrics = Reader(guard.model, limits), Metrics()
+        self.batcher = Batcher(self._judge, guard.fitted.batch_size, self._save)
         self._note_drift()
 
-    @property
-    def alive(self) -> bool:
-        return self._batcher.thread.is_alive()
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._batcher.thread.start()
+    @asynccontextmanager
+    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        self.batcher.start()
         try:
             yield
         finally:
-            self._batcher.stop()
+            self.batcher.stop()
             if self._state:
                 self._state.close()
 
-    @contextmanager
-    def admitted(self) -> Iterator[None]:
-        """A place in the queue, taken before the body is read: that bounds memory."""
-        if self._queue >= self._queue_limit:
-            detail = f"{self._queue_limit} requests are waiting already. Try again."
+    async def verdicts(self, request: Request, logits: bool) -> list[dict[str, Any]]:
+        """A place in the queue is taken before the body is read: that bounds memory."""
+        if self._places.locked():
+            detail = f"{self.reader.limits.queue} requests are waiting already. Try again."
             raise HTTPException(503, detail, {"Retry-After": "1"})
-        self._queue += 1
-        try:
-            yield
-        finally:
-            self._queue -= 1
-
-    async def verdicts(self, rows: list[Any], logits: bool) -> list[dict[str, Any]]:
-        if not rows:
-            return []
-        verdict, own = await asyncio.wrap_future(self._batcher.submit(rows))
+        async with self._places:
+            with self.metrics.queue.track_inprogress():
+                if not (rows := await self.reader.rows(request)):
+                    return []
+                verdict, own = await asyncio.wrap_future(self.batcher.submit(rows))
         columns = verdict.columns(logits).items()
         return json_records({k: v[own] for k, v in columns if k not in ("source", "text")})
 
@@ -79,8 +68,8 @@ class Service:
             self._state.changed()
 
     def _note_drift(self) -> None:
-        monitor = self._guard.drift
-        status = None if monitor is None else monitor.status()
+        """Requests read this copy, since the monitor may be halfway through a batch."""
+        status = self._guard.drift.status() if self._guard.drift else None
         self.metrics.show_drift(status)
         self.drift = status and {name: as_json(value) for name, value in status.items()}
 
