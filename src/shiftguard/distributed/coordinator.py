@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
+from itertools import repeat, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from shiftguard.data import Batch, Source
 from shiftguard.distributed.ranks import Ranks
-from shiftguard.distributed.shards import Shard, ShardFolder
-from shiftguard.distributed.tasks import Extracting, Judging, Task
+from shiftguard.distributed.shards import Shard, ShardFolder, from_bytes
+from shiftguard.distributed.tasks import Extracting, Job, Judging
 from shiftguard.distributed.work import Done, Work, in_groups
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.guard.extraction import Extracted, SharedSource
@@ -29,16 +30,7 @@ _SEND = "send"
 _SAME = "Give every rank the same command, model and files."
 
 
-@dataclass(frozen=True)
-class Job:
-    task: Task
-    source: int
-    batch_size: int
-    skipped: int = 0  # batches
-
-
-@dataclass(frozen=True)
-class Stop:
+class Stop(NamedTuple):
     keep_shards: bool
 
 
@@ -91,11 +83,9 @@ class Coordinator:
                 return
 
     def _work(self, job: Job) -> Work:
-        source = self.sources[job.source]
-        require(source, f"This rank was not given all the data. {_SAME}")
-        assert source is not None
-        model, fitted = self.guard.model, self.guard.fitted
-        return Work(job.task, model, fitted, source, job.batch_size, job.skipped, self.folder)
+        if (source := self.sources[job.source]) is None:
+            raise ShiftguardError(f"This rank was not given all the data. {_SAME}")
+        return Work(job, self.guard, source, self.folder)
 
     def _lead(self, job: Job) -> Iterator[tuple[Batch, Shard]]:
         self.ranks.broadcast(job)
@@ -105,25 +95,22 @@ class Coordinator:
             rounds = self.ranks.gather([done for _, done in turns])
             for rank, results in enumerate(rounds):
                 require(not isinstance(results, str), f"Rank {rank} failed: {results}")
-            for turn, (group, _) in enumerate(turns):
-                for rank, batch in enumerate(group):
-                    done = rounds[rank][turn] if turn < len(rounds[rank]) else None
+            for (group, _), results in zip(turns, zip_longest(*rounds), strict=False):
+                for rank, (batch, done) in enumerate(zip(group, results, strict=False)):
                     require(
                         rank == 0 or (done and done.outline == work.outline(batch)),
                         f"Rank {rank} has other weights, options or data than rank 0, at "
                         f"{batch.sources[0]}. {_SAME}",
                     )
-                    assert done is not None
                     self.resumed_rows += len(batch) * done.reused
-                    yield batch, Shard.from_bytes(done.blob)
+                    yield batch, from_bytes(done.blob)
 
     def _rounds(self, job: Job) -> Iterator[list[Done | None] | str]:
         """It never ends: after its results, or in their place, comes why there are no more."""
         reason = f"Its data is shorter. {_SAME}"
         try:
-            work = self._work(job)
-            results = (done for _, done in work.turns(self.ranks.rank, self.ranks.size))
-            yield from in_groups(results, _TURNS)
+            turns = self._work(job).turns(self.ranks.rank, self.ranks.size)
+            yield from in_groups((done for _, done in turns), _TURNS)
         except ShiftguardError as error:
             reason = str(error)
         yield from repeat(reason)

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +9,25 @@ import numpy as np
 import safetensors.torch
 import torch
 import xxhash
-from torch import Tensor
 
 from shiftguard.errors import ShiftguardError
 
 _NAME = "[0-9a-f]" * 32 + ".shard"
 _CHECKSUM_BYTES = 8
 
+Shard = dict[str, Any]  # the result for one batch: tensors and JSON values
 
-@dataclass(frozen=True)
-class Shard:
-    """The result for one batch."""
 
-    tensors: dict[str, Tensor]
-    notes: dict[str, Any]  # JSON values
+def to_bytes(shard: Shard) -> bytes:
+    tensors = {k: x for k, x in shard.items() if torch.is_tensor(x)}
+    tensors = {k: x.to("cpu", copy=True).contiguous() for k, x in tensors.items()}
+    notes = json.dumps({k: x for k, x in shard.items() if k not in tensors}).encode()
+    return safetensors.torch.save(tensors | {"notes": torch.tensor(np.frombuffer(notes, np.uint8))})
 
-    def to_bytes(self) -> bytes:
-        notes = np.frombuffer(json.dumps(self.notes).encode(), np.uint8)
-        tensors = {name: x.to("cpu", copy=True).contiguous() for name, x in self.tensors.items()}
-        return safetensors.torch.save(tensors | {"notes": torch.tensor(notes)})
 
-    @classmethod
-    def from_bytes(cls, blob: bytes) -> "Shard":
-        tensors = safetensors.torch.load(blob)
-        notes = json.loads(tensors.pop("notes").numpy().tobytes())
-        return cls(tensors, notes)
+def from_bytes(blob: bytes) -> Shard:
+    tensors = safetensors.torch.load(blob)
+    return {**json.loads(tensors.pop("notes").numpy().tobytes()), **tensors}
 
 
 class ShardFolder:

@@ -1,60 +1,52 @@
 """The two kinds of work on a batch, and how their results travel as shards."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from shiftguard.core.store import flatten, unflatten
 from shiftguard.data import Batch
 from shiftguard.data.prepared import Prepared
 from shiftguard.distributed.shards import Shard
 from shiftguard.guard.extraction import Extracted, extract
-from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.guard import Guard
 from shiftguard.guard.judging import judge
 from shiftguard.guard.verdict import Judged
-from shiftguard.models import Need, TappedModel
+from shiftguard.models import Need
+
+_NOTES = ("errors", "ran", "texts", "explanations")
 
 
-@dataclass(frozen=True)
-class Extracting:
+class Extracting(NamedTuple):
     """For `fit`."""
 
     needs: tuple[Need, ...]
 
-    def depends_on(self, fitted: Fitted) -> Any:
-        return self.needs
+    def run(self, guard: Guard, prepared: Prepared) -> Shard:
+        done = extract(guard.model, self.needs, prepared)
+        signals = {} if done.signals is None else flatten(done.signals)
+        return {"errors": done.errors, "digests": done.digests, **signals}
 
-    def run(self, model: TappedModel, fitted: Fitted, prepared: Prepared) -> Shard:
-        done = extract(model, self.needs, prepared)
-        if done.signals is None or done.digests is None:
-            return Shard({}, {"errors": done.errors})
-        return Shard(flatten(done.signals) | {"digests": done.digests}, {"errors": done.errors})
-
-    @staticmethod
-    def result(batch: Batch, shard: Shard) -> Extracted:
-        digests = shard.tensors.get("digests")
-        signals = None if digests is None else unflatten(shard.tensors)
-        return Extracted(batch, shard.notes["errors"], signals, digests)
+    def result(self, batch: Batch, shard: Shard) -> Extracted:
+        signals = unflatten(shard) if "features" in shard else None
+        return Extracted(batch, shard["errors"], signals, shard["digests"])
 
 
-@dataclass(frozen=True)
-class Judging:
+class Judging(NamedTuple):
     """For `check`, up to the drift monitor: that has to see the batches in order."""
 
     logits: bool
 
-    def depends_on(self, fitted: Fitted) -> Any:
-        return self.logits, fitted
+    def run(self, guard: Guard, prepared: Prepared) -> Shard:
+        judged = judge(guard.model, guard.fitted, prepared)
+        columns = {name: x for name, x in judged.columns.items() if self.logits or name != "logits"}
+        return columns | {name: getattr(judged, name) for name in _NOTES}
 
-    def run(self, model: TappedModel, fitted: Fitted, prepared: Prepared) -> Shard:
-        judged = judge(model, fitted, prepared)
-        tensors = {name: x for name, x in judged.columns.items() if self.logits or name != "logits"}
-        notes = ("errors", "ran", "texts", "explanations")
-        return Shard(tensors, {name: getattr(judged, name) for name in notes})
-
-    @staticmethod
-    def result(batch: Batch, shard: Shard) -> Judged:
-        columns = {name: x for name, x in shard.tensors.items() if name != "witness"}
-        return Judged(batch.sources, columns=columns, **shard.notes)
+    def result(self, batch: Batch, shard: Shard) -> Judged:
+        columns = {name: x for name, x in shard.items() if name not in (*_NOTES, "witness")}
+        return Judged(batch.sources, **{name: shard[name] for name in _NOTES}, columns=columns)
 
 
-Task = Extracting | Judging
+class Job(NamedTuple):
+    task: Extracting | Judging
+    source: int
+    batch_size: int
+    skipped: int = 0  # batches
