@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.adapters._shared.terms import class_vectors
-from shiftguard.core import plain_tensors
+from shiftguard.core import Head, plain_tensors
 from shiftguard.data import open_data
 from shiftguard.data.labels import UNLABELLED
 from shiftguard.errors import require
@@ -39,12 +39,13 @@ def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
     head = tapped.softmax_head("This diagnostic")
     labels = extraction.labels.indices(tapped.classes or ())
     labelled = labels != UNLABELLED
-    features = torch.cat(
-        [chunk.features for chunk in extraction.store.chunks(extraction.rows[labelled])]
-    )
-    # Copies, since further training would change the model's own.
-    weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
-    return Features(features, labels[labelled], weight, bias)
+    chunks = extraction.store.chunks(extraction.rows[labelled])
+    return Features(torch.cat([x.features for x in chunks]), labels[labelled], *head_copy(head))
+
+
+def head_copy(head: Head) -> tuple[Tensor, Tensor]:
+    """The weight and the bias, which further training of the model then leaves alone."""
+    return class_vectors(head).to("cpu", copy=True), head.bias.to("cpu", copy=True)
 
 
 class Likeness(NamedTuple):

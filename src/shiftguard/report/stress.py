@@ -6,8 +6,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from shiftguard.evaluation.diagnostics import Alignment
-from shiftguard.evaluation.stress.outcomes import StressResult
-from shiftguard.evaluation.stress.replay import UNADAPTED
+from shiftguard.evaluation.stress.outcomes import UNADAPTED, StressResult
 from shiftguard.evaluation.stress.shifts import CLEAN
 from shiftguard.report.charts import THIRD, Array, Axis, Chart, series
 from shiftguard.report.page import percent, render

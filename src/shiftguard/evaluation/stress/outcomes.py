@@ -12,13 +12,12 @@ from shiftguard.core.stats.ranks import auroc
 from shiftguard.errors import require
 from shiftguard.evaluation import accuracy as measures
 from shiftguard.evaluation import diagnostics
-from shiftguard.evaluation.diagnostics import Features
-from shiftguard.evaluation.stress.replay import UNADAPTED
 from shiftguard.evaluation.stress.shifts import CLEAN
 
 if TYPE_CHECKING:
     import pandas as pd
 
+UNADAPTED = "none"
 MEASURES = ("accuracy", "ece", "worst_group", "auroc", "oscr", "seconds_per_row", "peak_bytes")
 
 
@@ -76,26 +75,16 @@ class Refusal(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
 class Diagnosis:
     """What one shift does to the unadapted model's features."""
 
-    shifted: Features = field(repr=False)
-    clean: Tensor | None = field(repr=False)  # the same rows' features, if the shift was applied
-
-    @property
-    def alignment(self) -> diagnostics.Alignment:
-        return diagnostics.alignment(*self.shifted)
-
-    @property
-    def decomposition(self) -> diagnostics.Decomposition | None:
-        features, labels, _, _ = self.shifted
-        return None if self.clean is None else diagnostics.decompose(self.clean, features, labels)
-
-    @property
-    def concentration(self) -> Tensor | None:
-        features = self.shifted.features
-        return None if self.clean is None else diagnostics.concentration(self.clean, features)
+    def __init__(self, shifted: diagnostics.Features, clean: Tensor | None) -> None:
+        self.shifted, self.clean = shifted, clean
+        self.alignment = diagnostics.alignment(*shifted)
+        self.decomposition = self.concentration = None
+        if clean is not None:
+            self.decomposition = diagnostics.decompose(clean, shifted.features, shifted.labels)
+            self.concentration = diagnostics.concentration(clean, shifted.features)
 
     def summary(self) -> dict[str, Any]:
         groups, parts, curve = self.alignment.groups(), self.decomposition, self.concentration
@@ -195,10 +184,8 @@ class StressResult:
 
     def to_dict(self) -> dict[str, Any]:
         """The figures and the diagnostics' summaries, as JSON values."""
-        settings = {
-            name: getattr(self, name) for name in ("model", "severity", "seed", "batch_size")
-        }
-        return settings | {
+        return {
+            **{name: getattr(self, name) for name in ("model", "severity", "seed", "batch_size")},
             "outcomes": self.records()[: len(self.outcomes)],
             "refused": [refusal._asdict() for refusal in self.refused],
             "diagnoses": {name: diagnosis.summary() for name, diagnosis in self.diagnoses.items()},

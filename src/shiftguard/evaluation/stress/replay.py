@@ -2,56 +2,27 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from shiftguard.adapters import Feed
 from shiftguard.core import Inputs, Signals
-from shiftguard.errors import ShiftguardError, require
+from shiftguard.errors import ShiftguardError
 from shiftguard.evaluation.stress.memory import MemoryMeter
+from shiftguard.evaluation.stress.outcomes import UNADAPTED, Outcome
 from shiftguard.evaluation.stress.streams import Entry, Stream
 from shiftguard.guard import stream as guarded
 from shiftguard.guard.fitted import Fitted
 from shiftguard.models import TappedModel
 
-UNADAPTED = "none"
 _KEPT_BYTES = 2**30  # of shifted rows; any more are made again when they are next needed
 _METERED_BATCHES = 2  # an optimiser's state is in place from the second
-
-
-@dataclass
-class Trace:
-    """One adapter's answers along one stream, and what they cost."""
-
-    predicted: list[int] = field(default_factory=list)  # −1 where the logits are not finite
-    confidence: list[float] = field(default_factory=list)
-    timings: list[tuple[float, int]] = field(default_factory=list)  # seconds and rows of each batch
-    meter: MemoryMeter = field(default_factory=MemoryMeter)
-    shared_peak: int = 0
-    refusal: str | None = None
-
-    def add(self, logits: Tensor, seconds: float) -> None:
-        confidence, predicted = logits.double().softmax(1).max(1)
-        self.predicted += predicted.masked_fill(confidence.isnan(), -1).tolist()
-        self.confidence += confidence.nan_to_num(0).tolist()
-        self.timings.append((seconds, len(logits)))
-
-    @property
-    def seconds_per_row(self) -> float:
-        """The first batches are slowed by the meter, and count only if there are no others."""
-        seconds, rows = zip(*(self.timings[_METERED_BATCHES:] or self.timings), strict=True)
-        return float(sum(seconds) / sum(rows))
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(self.meter.peak, self.shared_peak)
 
 
 @dataclass
@@ -71,7 +42,7 @@ class SharedFeed(Feed):
     @cached_property
     def source(self) -> Signals:
         if self.inputs is not self.offer.inputs or self.needs:
-            return Feed(self.model, self.inputs, self.needs).source
+            return super().source
         self.offer.taken = True
         return self.offer.signals
 
@@ -82,64 +53,107 @@ class Candidate(NamedTuple):
     fitted: Fitted
     state: guarded.Stream
 
-    def answer(self, feed: Feed) -> Signals:
-        return self.state.adapt(self.fitted, feed, len(feed.inputs))[0]
 
+@dataclass
+class Trace:
+    """One adapter's answers along one stream, and what they cost."""
 
-class Pass(NamedTuple):
-    signals: Signals  # of one row, on the CPU
-    seconds: float
+    adapter: Candidate | None
+    predicted: list[int] = field(default_factory=list)  # −1 where the logits are not finite
+    confidence: list[float] = field(default_factory=list)
+    timings: list[tuple[float, int]] = field(default_factory=list)  # seconds and rows of each batch
+    meter: MemoryMeter = field(default_factory=MemoryMeter)
+    refusal: str | None = None
+
+    def step(self, feed: SharedFeed, first: bool, metered: bool) -> None:
+        with self.meter if metered else nullcontext():
+            if self.adapter and first:
+                self.adapter.state.reset()
+                self.adapter.state.bind(feed.model, feed.inputs)
+            start = time.perf_counter()
+            logits = self._answer(feed).z.detach().cpu()
+            seconds = time.perf_counter() - start + feed.offer.seconds * feed.offer.taken
+        confidence, predicted = logits.double().softmax(1).max(1)
+        self.predicted += predicted.masked_fill(confidence.isnan(), -1).tolist()
+        self.confidence += confidence.nan_to_num(0).tolist()
+        self.timings.append((seconds, len(logits)))
+
+    def _answer(self, feed: Feed) -> Signals:
+        if self.adapter is None:
+            return feed.source
+        return self.adapter.state.adapt(self.adapter.fitted, feed, len(feed.inputs))[0]
+
+    def outcomes(self, title: str, stream: Stream) -> Iterator[Outcome]:
+        """One for each shift."""
+        # The first batches are slowed by the meter, and count only if there are no others.
+        seconds, rows = map(sum, zip(*self.timings[_METERED_BATCHES:] or self.timings, strict=True))
+        entries = stream.entries()
+        for shift in dict.fromkeys(entry.domain.name for entry in entries):
+            own = {at: x for at, x in enumerate(entries) if x.domain.name == shift}
+            yield Outcome(
+                title,
+                stream.kind,
+                shift,
+                seconds / rows,
+                self.meter.peak,
+                position=torch.tensor(list(own)),
+                label=torch.tensor([x.label for x in own.values()]),
+                predicted=torch.tensor([self.predicted[at] for at in own]),
+                confidence=torch.tensor([self.confidence[at] for at in own], dtype=torch.float64),
+                groups=[x.row.group if x.label >= 0 else None for x in own.values()],
+            )
 
 
 class Replay:
     def __init__(self, model: TappedModel, streams: Iterable[Stream], seed: int) -> None:
         self.model, self.seed = model, seed
-        self.passes: dict[Entry, Pass] = {}  # the unadapted model's, shared between streams
+        self.passes: dict[Entry, tuple[Signals, float]] = {}  # unadapted, with the seconds it took
         self._uses = Counter(entry for stream in streams for entry in stream.entries())
+        self._kept: dict[Entry, Any] = {}  # shifted rows that will be needed again
         self._kept_bytes = 0
         self._peaks: dict[int, int] = {}  # of the unadapted pass, by the rows in a batch
 
     def run(
         self, stream: Stream, adapters: Mapping[str, Candidate], advance: Callable[[int], None]
     ) -> dict[str, Trace]:
-        traces = {name: Trace() for name in (UNADAPTED, *adapters)}
+        traces = {name: Trace(adapters.get(name)) for name in (UNADAPTED, *adapters)}
         for episode in stream.episodes:
             for number, batch in enumerate(episode):
                 metered = len(traces[UNADAPTED].timings) < _METERED_BATCHES
                 inputs = self._inputs(batch)
                 source = self._unadapted(batch, inputs, stream.kind == "batch-of-one", metered)
-                for name, trace in traces.items():
+                for trace in (x for x in traces.values() if x.refusal is None):
                     feed = SharedFeed(self.model, inputs, offer=Offer(inputs, *source))
-                    if trace.refusal is None:
-                        _step(adapters.get(name), feed, trace, number == 0, metered)
+                    try:
+                        trace.step(feed, number == 0, metered)
+                    except ShiftguardError as error:
+                        trace.refusal = str(error)
                     if metered and feed.offer.taken:
-                        trace.shared_peak = max(trace.shared_peak, self._peak(inputs))
+                        trace.meter.peak = max(trace.meter.peak, self._peak(inputs))
                 advance(len(batch))
         return traces
 
     def _inputs(self, batch: Sequence[Entry]) -> Inputs:
         inputs, errors = self.model.modality.prepare([self._item(entry) for entry in batch])
         for entry, error in zip(batch, errors, strict=True):
-            require(
-                not error,
-                f"Under {entry.domain.name}, row {entry.row.source} is unusable: {error}.",
-            )
+            if error:
+                place = f"Under {entry.domain.name}, row {entry.row.source}"
+                raise ShiftguardError(f"{place} is unusable: {error}.")
         assert inputs is not None
         return inputs
 
     def _item(self, entry: Entry) -> Any:
-        domain, position = entry
-        if position in domain.kept:
-            shifted = domain.kept.pop(position)
+        if entry in self._kept:
+            shifted = self._kept.pop(entry)
             self._kept_bytes -= _size(shifted)
         else:
-            seed = (self.seed * 1_000_003 + position) % 2**32
-            shifted = domain.shift.apply(entry.row.item, seed)
+            seed = (self.seed * 1_000_003 + entry.position) % 2**32
+            shifted = entry.domain.shift.apply(entry.row.item, seed)
         self._uses[entry] -= 1
         if self._uses[entry] > 0 and self._kept_bytes < _KEPT_BYTES:
-            domain.kept[position] = shifted
+            self._kept[entry] = shifted
             self._kept_bytes += _size(shifted)
-        return domain.shift.finish(shifted)
+        return entry.domain.shift.finish(shifted)
 
     def _unadapted(
         self, batch: Sequence[Entry], inputs: Inputs, alone: bool, metered: bool
@@ -158,7 +172,7 @@ class Replay:
             self._peaks[len(inputs)] = meter.peak
         for row, entry in enumerate(batch):
             if not alone or entry not in self.passes:
-                self.passes[entry] = Pass(on_cpu[row : row + 1], elapsed / len(batch))
+                self.passes[entry] = on_cpu[row : row + 1], elapsed / len(batch)
         return signals, elapsed
 
     def _peak(self, inputs: Inputs) -> int:
@@ -167,23 +181,6 @@ class Replay:
                 self.model(inputs)
             self._peaks[len(inputs)] = meter.peak
         return self._peaks[len(inputs)]
-
-
-def _step(
-    adapter: Candidate | None, feed: SharedFeed, trace: Trace, first: bool, metered: bool
-) -> None:
-    try:
-        with trace.meter if metered else nullcontext():
-            if adapter and first:
-                adapter.state.reset()
-                adapter.state.bind(feed.model, feed.inputs)
-            start = time.perf_counter()
-            logits = (adapter.answer(feed) if adapter else feed.source).z.detach().cpu()
-            elapsed = time.perf_counter() - start
-    except ShiftguardError as error:
-        trace.refusal = str(error)
-    else:
-        trace.add(logits, elapsed + feed.offer.seconds * feed.offer.taken)
 
 
 def _size(row: Any) -> int:

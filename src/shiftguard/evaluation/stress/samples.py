@@ -37,18 +37,15 @@ class Sample:
             self.name, len(positions), lambda: map(self.rows.__getitem__, positions)
         )
 
-    def without(self, digests: Collection[int]) -> "Sample":
-        return self.where({at for at, digest in self.digests.items() if digest not in digests})
-
-    def where(self, kept: Collection[int]) -> "Sample":
+    def without(self, positions: Collection[int]) -> "Sample":
         shuffled, whole = (
-            [at for at in x if at in kept] for x in (self.shuffled, self.whole_classes)
+            [at for at in x if at not in positions] for x in (self.shuffled, self.whole_classes)
         )
         rows = {at: self.rows[at] for at in (*shuffled, *whole)}
         return replace(self, rows=rows, shuffled=shuffled, whole_classes=whole)
 
     def first(self, rows: int) -> "Sample":
-        return replace(self, shuffled=self.shuffled[:rows]).where(self.rows)
+        return replace(self, shuffled=self.shuffled[:rows]).without(())  # frees the other rows
 
     def by_class(self) -> list[list[int]]:
         """The sample's rows, or those of fewer classes where it has only a few of each."""
@@ -86,9 +83,8 @@ def draw(
     with progress.task(f"Reading {source.name}", source.size) as advance:
         for batch in source.batches(_STEP):
             start = len(labels.codes)
-            labels.extend(
-                batch if labelled else Batch(batch.items, batch.sources), range(len(batch))
-            )
+            named = batch if labelled else Batch(batch.items, batch.sources)
+            labels.extend(named, range(len(batch)))
             for at, row in enumerate(batch.rows(), start):
                 key, code = keys.random(), labels.codes[at]
                 if not labelled or code != labels.distinct.get(None):
@@ -104,7 +100,7 @@ def draw(
     rows = {at: row for _, at, row in (*shuffled, *whole_classes)}
     orders = ([at for _, at, _ in sorted(heap, reverse=True)] for heap in (shuffled, whole_classes))
     digests = _digests(model, source.name, rows)
-    return Sample(source.name, rows, digests, labels, *orders).where(digests)
+    return Sample(source.name, rows, digests, labels, *orders).without(rows.keys() - digests)
 
 
 def _keep_largest(heap: list[Any], size: int, entry: Any) -> None:

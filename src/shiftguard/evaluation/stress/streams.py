@@ -2,18 +2,15 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from shiftguard.data.batch import Row
-from shiftguard.data.labels import UNLABELLED
 from shiftguard.evaluation.stress.samples import Sample
 from shiftguard.evaluation.stress.shifts import CLEAN
 from shiftguard.modalities.base import Shift
-
-T = TypeVar("T")
 
 STREAMS = ("single", "continual", "mixed", "class-sorted", "one-class", "batch-of-one", "open-set")
 SKEWED = ("class-sorted", "one-class")
@@ -28,7 +25,6 @@ class Domain:
     shift: Shift
     labels: Tensor  # of every position in the data; −1 for unknown inputs
     unknown: "Domain | None" = None  # under the same shift
-    kept: dict[int, Any] = field(default_factory=dict)  # shifted rows that will be needed again
 
     def entries(self, positions: Sequence[int] | None = None) -> list["Entry"]:
         return [Entry(self, at) for at in positions or self.sample.shuffled]
@@ -48,12 +44,6 @@ class Entry(NamedTuple):
     @property
     def label(self) -> int:
         return int(self.domain.labels[self.position])
-
-    @property
-    def group(self) -> str | None:
-        group = self.row.group
-        missing = group is None or group != group or self.label == UNLABELLED
-        return None if missing else str(group).strip() or None
 
 
 @dataclass(frozen=True)
@@ -95,9 +85,9 @@ def _episodes(kind: str, domain: Domain, seed: int) -> list[list[Entry]]:
     return [domain.entries()]
 
 
-def _shuffled(entries: list[T], seed: int) -> list[T]:
+def _shuffled(entries: list[Entry], seed: int) -> list[Entry]:
     return random.Random(f"stream {seed}").sample(entries, len(entries))
 
 
-def _batches(entries: Sequence[T], size: int) -> list[Sequence[T]]:
+def _batches(entries: Sequence[Entry], size: int) -> list[Sequence[Entry]]:
     return [entries[start : start + size] for start in range(0, len(entries), size)]

@@ -1,26 +1,29 @@
 """What does shift cost a model, and which adapter wins it back?"""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shiftguard.adapters import Adapter, registry
-from shiftguard.adapters._shared.terms import class_vectors
 from shiftguard.calibration.threshold import Promise
 from shiftguard.core import plain_tensors, progress
 from shiftguard.data import Source, open_data
 from shiftguard.data.labels import UNLABELLED, require_better_than_chance
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.evaluation.diagnostics import Features
-from shiftguard.evaluation.stress.outcomes import Diagnosis, Outcome, Refusal, StressResult
-from shiftguard.evaluation.stress.replay import UNADAPTED, Candidate, Replay, Trace
+from shiftguard.evaluation.diagnostics import Features, head_copy
+from shiftguard.evaluation.stress.outcomes import (
+    UNADAPTED,
+    Diagnosis,
+    Outcome,
+    Refusal,
+    StressResult,
+)
+from shiftguard.evaluation.stress.replay import Candidate, Replay
 from shiftguard.evaluation.stress.samples import Sample, draw
 from shiftguard.evaluation.stress.shifts import CLEAN, OwnShift, named_shifts
-from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Entry, Stream, plan
+from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Stream, plan
 from shiftguard.guard import stream as guarded
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
@@ -30,7 +33,7 @@ from shiftguard.models.loading import DeviceLike, ModelLike
 
 AdapterLike = str | Adapter
 
-_USUAL_ADAPTERS = ("auto", "neo", "norm-stats", "tent", "nctta")
+_DEFAULT_ADAPTERS = ("auto", "neo", "norm-stats", "tent", "nctta")
 _SPLIT_OFF = 512  # rows at most, where normal data is needed and none is given
 
 
@@ -117,8 +120,9 @@ def stress(
         replay = Replay(tapped, planned, seed)
         if clean and tapped.own_head:
             _require_own_labels(replay, next(plan(["single"], domains, batch_size, seed)))
-        outcomes = _run(replay, planned, candidates, refused)
+        outcomes, stopped = _run(replay, planned, candidates)
         diagnoses = _diagnose(replay, domains, skewed=set(kinds) <= set(SKEWED))
+    refused += stopped
     return StressResult(tapped.title, severity, seed, batch_size, outcomes, refused, diagnoses)
 
 
@@ -146,9 +150,8 @@ def _adapters(adapters: Any) -> dict[str, Adapter]:
             UNADAPTED not in adapters, f"{UNADAPTED!r} is the unadapted model. Use another title."
         )
         return {str(title): registry.create(x) for title, x in adapters.items()}
-    if adapters is None:
-        adapters = [name for name in _USUAL_ADAPTERS if name in registry.names()]
-    listed = [y for x in _listed(adapters) for y in (registry.names() if x == "all" else [x])]
+    given = _DEFAULT_ADAPTERS if adapters is None else _listed(adapters)
+    listed = [y for x in given for y in (registry.names() if x == "all" else [x])]
     return {str(x): x for x in (registry.create(x) for x in listed if x != UNADAPTED)}
 
 
@@ -157,7 +160,7 @@ def _split(sample: Sample, rows: int) -> tuple[Source, Sample]:
     size = len(sample.shuffled)
     require(size > 1, "One row cannot be split for fitting. Add data, or pass held_out=.")
     held = sample.shuffled[-min(_SPLIT_OFF, max(size - rows, size // 3, 1)) :]
-    return sample.source(held), sample.where(sample.rows.keys() - held)
+    return sample.source(held), sample.without(set(held))
 
 
 def _prepare(
@@ -185,7 +188,7 @@ def _prepare(
 
 def _unseen(sample: Sample, seen: set[int]) -> Sample:
     """Rows that a probe or an adapter has been fitted on would flatter it."""
-    unseen = sample.without(seen)
+    unseen = sample.without({at for at, digest in sample.digests.items() if digest in seen})
     require(unseen.shuffled, f"Every row of {sample.name} is in held_out too. Keep the two apart.")
     if count := len(sample.shuffled) - len(unseen.shuffled):
         warnings.warn(f"Left out {count} rows that repeat rows used for fitting.", stacklevel=3)
@@ -195,67 +198,36 @@ def _unseen(sample: Sample, seen: set[int]) -> Sample:
 def _require_own_labels(replay: Replay, clean: Stream) -> None:
     """This pass is kept, so the streams that follow do not pay for it again."""
     with progress.task("Checking the labels", len(clean.entries())) as advance:
-        predicted = torch.tensor(replay.run(clean, {}, advance)[UNADAPTED].predicted)
+        (outcome,) = replay.run(clean, {}, advance)[UNADAPTED].outcomes(UNADAPTED, clean)
     classes = replay.model.softmax_head("stress").classes
-    require_better_than_chance(_labels(clean.entries()), predicted, classes)
+    require_better_than_chance(outcome.label, outcome.predicted, classes)
 
 
 def _run(
-    replay: Replay, streams: list[Stream], adapters: Mapping[str, Candidate], refused: list[Refusal]
-) -> list[Outcome]:
-    """Adds to `refused` the adapters that cannot take a kind of stream."""
-
-    def is_refused(name: str, kind: str) -> bool:
-        return any(x.adapter == name and x.stream in (None, kind) for x in refused)
-
+    replay: Replay, streams: list[Stream], adapters: Mapping[str, Candidate]
+) -> tuple[list[Outcome], list[Refusal]]:
     outcomes: list[Outcome] = []
+    refused: dict[tuple[str, str], Refusal] = {}  # by adapter and kind of stream
     with progress.task("Streaming", sum(len(x.entries()) for x in streams)) as advance:
         for stream in streams:
-            able = {name: x for name, x in adapters.items() if not is_refused(name, stream.kind)}
+            able = {name: x for name, x in adapters.items() if (name, stream.kind) not in refused}
             for name, trace in replay.run(stream, able, advance).items():
                 if trace.refusal:
-                    refused.append(Refusal(name, stream.kind, trace.refusal))
+                    refused[name, stream.kind] = Refusal(name, stream.kind, trace.refusal)
                 else:
-                    outcomes += _by_shift(name, stream, trace)
+                    outcomes += trace.outcomes(name, stream)
     # A mean over only the shifts before a refusal could not be compared with the others'.
-    return [x for x in outcomes if not is_refused(x.adapter, x.stream)]
-
-
-def _by_shift(adapter: str, stream: Stream, trace: Trace) -> Iterator[Outcome]:
-    entries, places = stream.entries(), defaultdict(list)
-    for place, entry in enumerate(entries):
-        places[entry.domain.name].append(place)
-    predicted = torch.tensor(trace.predicted)
-    confidence = torch.tensor(trace.confidence, dtype=torch.float64)
-    for shift, some in places.items():
-        yield Outcome(
-            adapter,
-            stream.kind,
-            shift,
-            trace.seconds_per_row,
-            trace.peak_bytes,
-            position=torch.tensor(some),
-            label=_labels(entries[place] for place in some),
-            predicted=predicted[some],
-            confidence=confidence[some],
-            groups=[entries[place].group for place in some],
-        )
-
-
-def _labels(entries: Iterable[Entry]) -> Tensor:
-    return torch.tensor([entry.label for entry in entries])
+    return [x for x in outcomes if (x.adapter, x.stream) not in refused], list(refused.values())
 
 
 def _diagnose(replay: Replay, domains: list[Domain], skewed: bool) -> dict[str, Diagnosis]:
-    head = replay.model.softmax_head("stress")
-    weight, bias = (x.to("cpu", copy=True) for x in (class_vectors(head), head.bias))
+    weight, bias = head_copy(replay.model.softmax_head("stress"))
     diagnoses: dict[str, Diagnosis] = {}
     for domain in domains:
         entries = domain.sorted_entries() if skewed else domain.entries()
-        features = torch.cat([replay.passes[entry].signals.features for entry in entries])
+        features = torch.cat([replay.passes[entry][0].features for entry in entries])
+        labels = torch.tensor([entry.label for entry in entries])
         paired = CLEAN in diagnoses and domain.sample is domains[0].sample
-        diagnoses[domain.name] = Diagnosis(
-            Features(features, _labels(entries), weight, bias),
-            diagnoses[CLEAN].shifted.features if paired else None,
-        )
+        clean = diagnoses[CLEAN].shifted.features if paired else None
+        diagnoses[domain.name] = Diagnosis(Features(features, labels, weight, bias), clean)
     return diagnoses
