@@ -130,13 +130,13 @@ def fit(shards, data, model=None, killed=False, **options):
     guard = sg.Guard(model or image_model(), **options)
     source = open_data(data, guard.model.modality)
     try:
-        with coordinated(guard, [source], shards) as team:
-            guard.fit(*team.shared_sources())
+        with coordinated(guard, [source], shards) as coordinator:
+            guard.fit(*coordinator.shared_sources())
             if killed:
                 raise Killed
     except Killed:
         pass
-    return guard, team.resumed_rows
+    return guard, coordinator.resumed_rows
 
 
 @pytest.fixture
@@ -216,13 +216,13 @@ def test_resumed_verdicts_equal_the_guards_own(tmp_path):
     def running():
         return coordinated(guard, [open_data(texts, "text")], tmp_path)
 
-    with pytest.raises(Killed), running() as team:
-        verdicts = team.verdicts(logits=True)
+    with pytest.raises(Killed), running() as coordinator:
+        verdicts = coordinator.verdicts(logits=True)
         next(verdicts), next(verdicts)
         raise Killed
     guard.reset()
-    with running() as team:
-        parts = [x.columns(logits=True) for x in team.verdicts(logits=True)]
+    with running() as coordinator:
+        parts = [x.columns(logits=True) for x in coordinator.verdicts(logits=True)]
     found = pd.DataFrame({name: [x for part in parts for x in part[name]] for name in parts[0]})
     pd.testing.assert_frame_equal(found, expected)
-    assert team.resumed_rows == 8
+    assert coordinator.resumed_rows == 8

@@ -16,7 +16,7 @@ from shiftguard.data import Batch, Source
 from shiftguard.distributed.ranks import Ranks
 from shiftguard.distributed.shards import Shard, ShardFolder, from_bytes
 from shiftguard.distributed.tasks import Extracting, Job, Judging
-from shiftguard.distributed.work import Done, Work, in_groups
+from shiftguard.distributed.work import Result, Work, in_groups
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.guard.extraction import Extracted, SharedSource
 from shiftguard.guard.guard import Guard
@@ -98,14 +98,14 @@ class Coordinator:
             for (group, _), results in zip(turns, zip_longest(*rounds), strict=False):
                 for rank, (batch, done) in enumerate(zip(group, results, strict=False)):
                     require(
-                        rank == 0 or (done and done.outline == work.outline(batch)),
+                        rank == 0 or (done and done.fingerprint == work.fingerprint(batch)),
                         f"Rank {rank} has other weights, options or data than rank 0, at "
                         f"{batch.sources[0]}. {_SAME}",
                     )
                     self.resumed_rows += len(batch) * done.reused
                     yield batch, from_bytes(done.blob)
 
-    def _rounds(self, job: Job) -> Iterator[list[Done | None] | str]:
+    def _rounds(self, job: Job) -> Iterator[list[Result | None] | str]:
         """It never ends: after its results, or in their place, comes why there are no more."""
         reason = f"Its data is shorter. {_SAME}"
         try:
@@ -125,23 +125,23 @@ def coordinated(
     `shards` is emptied when the block succeeds, so the block should write the results too.
     """
     started, folder = time.monotonic(), ShardFolder(shards) if shards else None
-    team = Coordinator(guard, sources, Ranks(guard.model.device), folder)
+    coordinator = Coordinator(guard, sources, Ranks(guard.model.device), folder)
 
     def finish(stop: Stop) -> None:
-        if team.ranks.rank == 0 and team.ranks.connected:
-            team.ranks.broadcast(stop)
-        team.ranks.close()
+        if coordinator.ranks.rank == 0 and coordinator.ranks.connected:
+            coordinator.ranks.broadcast(stop)
+        coordinator.ranks.close()
         if folder and not stop.keep_shards:
             folder.clear()
 
-    if team.ranks.rank > 0:
-        finish(team.follow())
+    if coordinator.ranks.rank > 0:
+        finish(coordinator.follow())
         yield None
         return
     try:
-        yield team
+        yield coordinator
     except ShiftguardError:
         brief = time.monotonic() - started < _WORTH_KEEPING_SECONDS
-        finish(Stop(not (brief and team.ranks.connected and folder and folder.was_empty)))
+        finish(Stop(not (brief and coordinator.ranks.connected and folder and folder.was_empty)))
         raise
     finish(Stop(keep_shards=False))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shiftguard.errors import ShiftguardError, first_line, require
 
 # The others wait while the first rank fits. A rank that dies is noticed at once, by torchrun.
-_PATIENCE = timedelta(hours=24)
+_TIMEOUT = timedelta(hours=24)
 
 
 def launched_ranks() -> int:
@@ -36,7 +36,7 @@ class Ranks:
         if self.size > 1:
             with self._talking():
                 backend = "nccl" if device.type == "cuda" else "gloo"
-                dist.init_process_group(backend, timeout=_PATIENCE)
+                dist.init_process_group(backend, timeout=_TIMEOUT)
             self.rank = dist.get_rank()
 
     def broadcast(self, message: Any = None) -> Any:

@@ -41,7 +41,7 @@ class Judging(NamedTuple):
         return columns | {name: getattr(judged, name) for name in _NOTES}
 
     def result(self, batch: Batch, shard: Shard) -> Judged:
-        columns = {name: x for name, x in shard.items() if name not in (*_NOTES, "witness")}
+        columns = {name: x for name, x in shard.items() if name not in (*_NOTES, "canary")}
         return Judged(batch.sources, **{name: shard[name] for name in _NOTES}, columns=columns)
 
 

@@ -26,8 +26,8 @@ T = TypeVar("T")
 _TOLERANCE = 1e-4
 
 
-class Done(NamedTuple):
-    outline: str  # of the work, as the rank that did it saw it
+class Result(NamedTuple):
+    fingerprint: str  # of the work, as the rank that did it saw it
     blob: bytes
     reused: bool
 
@@ -35,20 +35,20 @@ class Done(NamedTuple):
 class Work:
     """A shard's name covers the weights, the preprocessing, the task and the batch's content.
 
-    A model's code has no digest. So each shard also holds the model's features for the source's
-    first rows, and is reused only if the model still gives those.
+    A model's code has no digest. So each shard also holds a canary, the model's features for the
+    source's first rows, and is reused only if the model still gives those.
     """
 
     def __init__(self, job: Job, guard: Guard, source: Source, folder: ShardFolder | None) -> None:
         self.job, self.guard, self.source, self.folder = job, guard, source, folder
         guard.model.require_unchanged()
-        self._witness = self._first_features()
+        self._canary = self._first_features()
         record = ModelRecord.of(guard.model)
         record.name = record.signature = None  # a folder may lie elsewhere on another machine
         fitted = guard.fitted if isinstance(job.task, Judging) else None
-        self._recipe = digest(version("shiftguard"), record, job.task, fitted)
+        self._job_digest = digest(version("shiftguard"), record, job.task, fitted)
 
-    def turns(self, rank: int, ranks: int) -> Iterator[tuple[list[Batch], Done | None]]:
+    def turns(self, rank: int, ranks: int) -> Iterator[tuple[list[Batch], Result | None]]:
         """A batch for each rank, and the result for our own."""
         batches = islice(self.source.batches(self.job.batch_size), self.job.skipped, None)
         groups = in_groups(batches, ranks)
@@ -57,12 +57,12 @@ class Work:
             if finish is None:
                 yield group, None
             else:
-                yield group, Done(self.outline(group[rank]) if rank else "", *finish())
+                yield group, Result(self.fingerprint(group[rank]) if rank else "", *finish())
 
-    def outline(self, batch: Batch) -> str:
+    def fingerprint(self, batch: Batch) -> str:
         """Equal on ranks that have the same job. It opens no file, so one rank can check all."""
         items = [_describe(x, lambda path: (path.name, path.stat().st_size)) for x in batch.items]
-        return digest(self._recipe, self.source.size, items)
+        return digest(self._job_digest, self.source.size, items)
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[bytes, bool]]:
         """Reads and decodes, ahead of the model. Returns the rest of the work."""
@@ -71,7 +71,7 @@ class Work:
             if modality.user_code:  # code again: what counts is its output
                 prepared = prepare(batch, modality)
             output = prepared and (prepared.inputs, prepared.errors)
-            key = digest(self._recipe, [_describe(x, _content) for x in batch.items], output)
+            key = digest(self._job_digest, [_describe(x, _content) for x in batch.items], output)
             blob = None if self.folder.was_empty else self.folder.read(key)
             if blob and self._is_of_this_model(blob):
                 return lambda: (blob, True)
@@ -80,7 +80,7 @@ class Work:
 
     @plain_tensors()
     def _compute(self, prepared: Prepared, key: str) -> bytes:
-        blob = to_bytes(self.job.task.run(self.guard, prepared) | {"witness": self._witness})
+        blob = to_bytes(self.job.task.run(self.guard, prepared) | {"canary": self._canary})
         if self.folder:
             self.folder.write(key, blob)
         return blob
@@ -97,7 +97,7 @@ class Work:
         return torch.zeros(1)
 
     def _is_of_this_model(self, blob: bytes) -> bool:
-        stored, own = from_bytes(blob)["witness"], self._witness
+        stored, own = from_bytes(blob)["canary"], self._canary
         return stored.shape == own.shape and bool((stored - own).norm() <= _TOLERANCE * own.norm())
 
 

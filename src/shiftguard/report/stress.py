@@ -46,7 +46,7 @@ def stress_page(result: StressResult) -> str:
         answer=_answer(result),
         harm=_worst_harm(result),
         maps=[_heat_map(result, stream) for stream in result.streams],
-        course=_course_chart(result),
+        over_time=_accuracy_chart(result),
         decompositions={k: x.decomposition for k, x in result.diagnoses.items() if x.decomposition},
         alignments=_alignment_charts(result),
         alignment_legend=dict(_GROUPS.values()),
@@ -94,7 +94,7 @@ def _heat_map(result: StressResult, stream: str) -> HeatMap:
     return HeatMap(stream, [x or "Mean, shifted" for x in shifts], unadapted, gains)
 
 
-def _course_chart(result: StressResult) -> tuple[str, Chart]:
+def _accuracy_chart(result: StressResult) -> tuple[str, Chart]:
     """The shifts of one stream end to end, each smoothed by itself."""
     stream = "continual" if "continual" in result.streams else result.streams[0]
     parts = result.select(UNADAPTED, stream)

@@ -57,7 +57,7 @@ def create_app(
     guard.require_fitted()
     service = Service(guard, limits or Limits(), state)
     app = FastAPI(title="shiftguard", version=version("shiftguard"), lifespan=service.lifespan)
-    guarded = APIRouter(dependencies=[Depends(_bearing(token) if token else _require_local)])
+    guarded = APIRouter(dependencies=[Depends(_token_check(token) if token else _require_local)])
     body = service.reader.openapi()
 
     @guarded.post("/check", response_model=Verdicts, responses=_REFUSALS, openapi_extra=body)
@@ -106,7 +106,7 @@ def create_app(
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _bearing(token: str) -> Any:
+def _token_check(token: str) -> Any:
     async def require_token(given: _Bearer) -> None:
         if given is None or not secrets.compare_digest(given.credentials.encode(), token.encode()):
             detail = "Send the server's token: Authorization: Bearer TOKEN."

@@ -16,9 +16,9 @@ from shiftguard.core import Inputs, Signals
 from shiftguard.errors import ShiftguardError
 from shiftguard.evaluation.stress.memory import MemoryMeter
 from shiftguard.evaluation.stress.outcomes import UNADAPTED, Outcome
-from shiftguard.evaluation.stress.streams import Entry, Stream
-from shiftguard.guard import stream as guarded
+from shiftguard.evaluation.stress.streams import Entry, Scenario
 from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.stream import Stream
 from shiftguard.models import TappedModel
 
 _KEPT_BYTES = 2**30  # of shifted rows; any more are made again when they are next needed
@@ -26,32 +26,32 @@ _METERED_BATCHES = 2  # an optimiser's state is in place from the second
 
 
 @dataclass
-class Offer:
-    """An unadapted pass that is already made. An adapter is charged for it if it takes it."""
+class SharedPass:
+    """An unadapted pass that is already made. An adapter is charged for it if it uses it."""
 
     inputs: Inputs
     signals: Signals
     seconds: float
-    taken: bool = False
+    used: bool = False
 
 
 @dataclass(eq=False)
 class SharedFeed(Feed):
-    offer: Offer = field(kw_only=True)
+    shared: SharedPass = field(kw_only=True)
 
     @cached_property
     def source(self) -> Signals:
-        if self.inputs is not self.offer.inputs or self.needs:
+        if self.inputs is not self.shared.inputs or self.needs:
             return super().source
-        self.offer.taken = True
-        return self.offer.signals
+        self.shared.used = True
+        return self.shared.signals
 
 
 class Candidate(NamedTuple):
     """An adapter as a guard would run it."""
 
     fitted: Fitted
-    state: guarded.Stream
+    stream: Stream
 
 
 @dataclass
@@ -68,11 +68,11 @@ class Trace:
     def step(self, feed: SharedFeed, first: bool, metered: bool) -> None:
         with self.meter if metered else nullcontext():
             if self.adapter and first:
-                self.adapter.state.reset()
-                self.adapter.state.bind(feed.model, feed.inputs)
+                self.adapter.stream.reset()
+                self.adapter.stream.bind(feed.model, feed.inputs)
             start = time.perf_counter()
             logits = self._answer(feed).z.detach().cpu()
-            seconds = time.perf_counter() - start + feed.offer.seconds * feed.offer.taken
+            seconds = time.perf_counter() - start + feed.shared.seconds * feed.shared.used
         confidence, predicted = logits.double().softmax(1).max(1)
         self.predicted += predicted.masked_fill(confidence.isnan(), -1).tolist()
         self.confidence += confidence.nan_to_num(0).tolist()
@@ -81,18 +81,18 @@ class Trace:
     def _answer(self, feed: Feed) -> Signals:
         if self.adapter is None:
             return feed.source
-        return self.adapter.state.adapt(self.adapter.fitted, feed, len(feed.inputs))[0]
+        return self.adapter.stream.adapt(self.adapter.fitted, feed, len(feed.inputs))[0]
 
-    def outcomes(self, title: str, stream: Stream) -> Iterator[Outcome]:
+    def outcomes(self, title: str, scenario: Scenario) -> Iterator[Outcome]:
         """One for each shift."""
         # The first batches are slowed by the meter, and count only if there are no others.
         seconds, rows = map(sum, zip(*self.timings[_METERED_BATCHES:] or self.timings, strict=True))
-        entries = stream.entries()
+        entries = scenario.entries()
         for shift in dict.fromkeys(entry.domain.name for entry in entries):
             own = {at: x for at, x in enumerate(entries) if x.domain.name == shift}
             yield Outcome(
                 title,
-                stream.kind,
+                scenario.kind,
                 shift,
                 seconds / rows,
                 self.meter.peak,
@@ -105,30 +105,30 @@ class Trace:
 
 
 class Replay:
-    def __init__(self, model: TappedModel, streams: Iterable[Stream], seed: int) -> None:
+    def __init__(self, model: TappedModel, scenarios: Iterable[Scenario], seed: int) -> None:
         self.model, self.seed = model, seed
         self.passes: dict[Entry, tuple[Signals, float]] = {}  # unadapted, with the seconds it took
-        self._uses = Counter(entry for stream in streams for entry in stream.entries())
+        self._uses = Counter(entry for scenario in scenarios for entry in scenario.entries())
         self._kept: dict[Entry, Any] = {}  # shifted rows that will be needed again
         self._kept_bytes = 0
         self._peaks: dict[int, int] = {}  # of the unadapted pass, by the rows in a batch
 
     def run(
-        self, stream: Stream, adapters: Mapping[str, Candidate], advance: Callable[[int], None]
+        self, scenario: Scenario, adapters: Mapping[str, Candidate], advance: Callable[[int], None]
     ) -> dict[str, Trace]:
         traces = {name: Trace(adapters.get(name)) for name in (UNADAPTED, *adapters)}
-        for episode in stream.episodes:
+        for episode in scenario.episodes:
             for number, batch in enumerate(episode):
                 metered = len(traces[UNADAPTED].timings) < _METERED_BATCHES
                 inputs = self._inputs(batch)
-                source = self._unadapted(batch, inputs, stream.kind == "batch-of-one", metered)
+                source = self._unadapted(batch, inputs, scenario.kind == "batch-of-one", metered)
                 for trace in (x for x in traces.values() if x.refusal is None):
-                    feed = SharedFeed(self.model, inputs, offer=Offer(inputs, *source))
+                    feed = SharedFeed(self.model, inputs, shared=SharedPass(inputs, *source))
                     try:
                         trace.step(feed, number == 0, metered)
                     except ShiftguardError as error:
                         trace.refusal = str(error)
-                    if metered and feed.offer.taken:
+                    if metered and feed.shared.used:
                         trace.meter.peak = max(trace.meter.peak, self._peak(inputs))
                 advance(len(batch))
         return traces

@@ -47,7 +47,9 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stream:
+class Scenario:
+    """The rows of one stream, in the order and the batches that an adapter gets them in."""
+
     kind: str
     episodes: list[list[Sequence[Entry]]]  # each a list of batches, for a newly reset adapter
 
@@ -57,21 +59,21 @@ class Stream:
 
 def plan(
     kinds: Sequence[str], domains: Sequence[Domain], batch_size: int, seed: int
-) -> Iterator[Stream]:
+) -> Iterator[Scenario]:
     """A domain's own streams come together, so that its shifted rows need not be kept for long."""
     for domain in domains:
         for kind in kinds:
             if kind not in ("continual", "mixed"):
                 size = 1 if kind == "batch-of-one" else batch_size
-                yield Stream(kind, [_batches(x, size) for x in _episodes(kind, domain, seed)])
+                yield Scenario(kind, [_batches(x, size) for x in _episodes(kind, domain, seed)])
     if "continual" in kinds:
         # Clean data comes last, where it shows what the adapter has forgotten.
         in_turn = sorted(domains, key=lambda domain: domain.name == CLEAN)
         batches = [batch for x in in_turn for batch in _batches(x.entries(), batch_size)]
-        yield Stream("continual", [batches])
+        yield Scenario("continual", [batches])
     if "mixed" in kinds:
         pooled = [entry for domain in domains for entry in domain.entries()]
-        yield Stream("mixed", [_batches(_shuffled(pooled, seed), batch_size)])
+        yield Scenario("mixed", [_batches(_shuffled(pooled, seed), batch_size)])
 
 
 def _episodes(kind: str, domain: Domain, seed: int) -> list[list[Entry]]:

@@ -23,10 +23,10 @@ from shiftguard.evaluation.stress.outcomes import (
 from shiftguard.evaluation.stress.replay import Candidate, Replay
 from shiftguard.evaluation.stress.samples import Sample, draw
 from shiftguard.evaluation.stress.shifts import CLEAN, OwnShift, named_shifts
-from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Stream, plan
-from shiftguard.guard import stream as guarded
+from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Scenario, plan
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
+from shiftguard.guard.stream import Stream
 from shiftguard.modalities.base import Shift
 from shiftguard.models import TappedModel, load_model
 from shiftguard.models.loading import DeviceLike, ModelLike
@@ -87,9 +87,7 @@ def stress(
     require(not taken, f"Two shifts are named {min(taken, default='')!r}. Rename your own.")
     require(clean or made or own, "There is nothing to run. Name a shift, or leave clean=True.")
     sources = {name: open_data(x, tapped.modality) for name, x in own.items() if not callable(x)}
-    normal, strangers = (
-        x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown)
-    )
+    normal, ood = (x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown))
     of_classes = rows if set(kinds) & set(SKEWED) else 0
 
     with plain_tensors():
@@ -110,17 +108,17 @@ def stress(
         for name, source in sources.items():
             other = _unseen(draw(tapped, source, rows, seed, True, of_classes), seen)
             domains.append(Domain(name, other, Shift(), other.indices(tapped)))
-        if strangers is not None:
-            other = draw(tapped, strangers, len(sample.shuffled), seed, labelled=False)
+        if ood is not None:
+            other = draw(tapped, ood, len(sample.shuffled), seed, labelled=False)
             labels = torch.full((len(other.labels.codes),), UNLABELLED)
             for domain in domains:
                 domain.unknown = Domain(domain.name, other, domain.shift, labels)
 
-        planned = list(plan(kinds, domains, batch_size, seed))
-        replay = Replay(tapped, planned, seed)
+        scenarios = list(plan(kinds, domains, batch_size, seed))
+        replay = Replay(tapped, scenarios, seed)
         if clean and tapped.own_head:
             _require_own_labels(replay, next(plan(["single"], domains, batch_size, seed)))
-        outcomes, stopped = _run(replay, planned, candidates)
+        outcomes, stopped = _run(replay, scenarios, candidates)
         diagnoses = _diagnose(replay, domains, skewed=set(kinds) <= set(SKEWED))
     refused += stopped
     return StressResult(tapped.title, severity, seed, batch_size, outcomes, refused, diagnoses)
@@ -133,8 +131,8 @@ def _listed(names: Any) -> Any:
 def _stream_kinds(streams: str | Sequence[str] | None, has_unknown: bool) -> list[str]:
     kinds = [str(x).strip().lower().replace("_", "-") for x in _listed(streams or ())]
     if not kinds or "all" in kinds:
-        usual = STREAMS if kinds else ("single", "open-set")
-        kinds = [kind for kind in usual if has_unknown or kind != "open-set"]
+        offered = STREAMS if kinds else ("single", "open-set")
+        kinds = [kind for kind in offered if has_unknown or kind != "open-set"]
     for kind in kinds:
         require(kind in STREAMS, f"There is no stream {kind!r}. Choose from: {', '.join(STREAMS)}.")
     require(
@@ -180,7 +178,7 @@ def _prepare(
             adapter.attach(model)
             fitted = Fitted(Promise(0.05, 0.9), batch_size, None)
             fitted = fit_parts(rows, fitted, adapter) if rows and name in to_fit else fitted
-            candidates[name] = Candidate(fitted, guarded.Stream.start(fitted, adapter))
+            candidates[name] = Candidate(fitted, Stream.start(fitted, adapter))
         except ShiftguardError as error:
             refused.append(Refusal(name, None, str(error)))
     return model, set(rows.digests.tolist() if rows else ()), candidates, refused
@@ -195,7 +193,7 @@ def _unseen(sample: Sample, seen: set[int]) -> Sample:
     return unseen
 
 
-def _require_own_labels(replay: Replay, clean: Stream) -> None:
+def _require_own_labels(replay: Replay, clean: Scenario) -> None:
     """This pass is kept, so the streams that follow do not pay for it again."""
     with progress.task("Checking the labels", len(clean.entries())) as advance:
         (outcome,) = replay.run(clean, {}, advance)[UNADAPTED].outcomes(UNADAPTED, clean)
@@ -204,18 +202,18 @@ def _require_own_labels(replay: Replay, clean: Stream) -> None:
 
 
 def _run(
-    replay: Replay, streams: list[Stream], adapters: Mapping[str, Candidate]
+    replay: Replay, scenarios: list[Scenario], adapters: Mapping[str, Candidate]
 ) -> tuple[list[Outcome], list[Refusal]]:
     outcomes: list[Outcome] = []
     refused: dict[tuple[str, str], Refusal] = {}  # by adapter and kind of stream
-    with progress.task("Streaming", sum(len(x.entries()) for x in streams)) as advance:
-        for stream in streams:
-            able = {name: x for name, x in adapters.items() if (name, stream.kind) not in refused}
-            for name, trace in replay.run(stream, able, advance).items():
+    with progress.task("Streaming", sum(len(x.entries()) for x in scenarios)) as advance:
+        for scenario in scenarios:
+            able = {name: x for name, x in adapters.items() if (name, scenario.kind) not in refused}
+            for name, trace in replay.run(scenario, able, advance).items():
                 if trace.refusal:
-                    refused[name, stream.kind] = Refusal(name, stream.kind, trace.refusal)
+                    refused[name, scenario.kind] = Refusal(name, scenario.kind, trace.refusal)
                 else:
-                    outcomes += trace.outcomes(name, stream)
+                    outcomes += trace.outcomes(name, scenario)
     # A mean over only the shifts before a refusal could not be compared with the others'.
     return [x for x in outcomes if (x.adapter, x.stream) not in refused], list(refused.values())
 
