@@ -19,7 +19,16 @@ from shiftguard.data import open_data
 from shiftguard.detectors import GradPCA
 from shiftguard.distributed import coordinated
 
-from helpers import Setting, as_picture, image_folder, image_model, images, picture_transform
+from helpers import (
+    Setting,
+    as_picture,
+    image_folder,
+    image_model,
+    images,
+    picture_transform,
+    text_model,
+    tokenizer,
+)
 
 OWN_MODEL = """
 import torch
@@ -203,6 +212,16 @@ def test_a_preprocessing_function_counts_by_its_output(normal, tmp_path):
 
     fit(tmp_path / "shards", normal, killed=True, preprocess=brightening_large_ones(0))
     assert fit(tmp_path / "shards", normal, preprocess=brightening_large_ones(1))[1] == 320
+
+
+def test_keyword_tensors_count_by_their_values(tmp_path):
+    def resumed(seed):
+        ids = torch.randint(4, 40, (100, 8), generator=torch.Generator().manual_seed(seed))
+        ids[:2] = 5  # these rows are the canary, which must not be what tells the runs apart
+        options = {"preprocess": tokenizer(), "detector": "knn"}
+        return fit(tmp_path, {"input_ids": ids}, text_model(), killed=True, **options)[1]
+
+    assert [resumed(seed) for seed in (0, 1, 0)] == [0, 0, 100]
 
 
 def test_resumed_verdicts_equal_the_guards_own(tmp_path):

@@ -1,6 +1,7 @@
 """One rank's part of a pass over a source: every n-th batch, unless it is on disk already."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
@@ -61,7 +62,7 @@ class Work:
 
     def fingerprint(self, batch: Batch) -> str:
         """Equal on ranks that have the same job. It opens no file, so one rank can check all."""
-        items = [_describe(x, lambda path: (path.name, path.stat().st_size)) for x in batch.items]
+        items = [_describe(row.item, os.path.getsize) for row in batch.rows()]
         return digest(self._job_digest, self.source.size, items)
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[bytes, bool]]:
@@ -71,7 +72,8 @@ class Work:
             if modality.user_code:  # code again: what counts is its output
                 prepared = prepare(batch, modality)
             output = prepared and (prepared.inputs, prepared.errors)
-            key = digest(self._job_digest, [_describe(x, _content) for x in batch.items], output)
+            items = [_describe(row.item, _content) for row in batch.rows()]
+            key = digest(self._job_digest, items, output)
             blob = None if self.folder.was_empty else self.folder.read(key)
             if blob and self._is_of_this_model(blob):
                 return lambda: (blob, True)
@@ -104,13 +106,13 @@ class Work:
 def _describe(item: Any, of_file: Callable[[Path], Any]) -> Any:
     with suppress(OSError):
         if isinstance(item, Path) and item.is_file():
-            return of_file(item)
+            return item.name, of_file(item)
     return item.name if isinstance(item, Path) else item
 
 
-def _content(path: Path) -> tuple[str, str]:
+def _content(path: Path) -> str:
     with path.open("rb") as file:
-        return path.name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
