@@ -20,10 +20,7 @@ UNFINISHED = {
     "AutoAdapter",
     "AutoDetector",
     "Comparison",
-    "StressResult",
-    "alignment",
     "compare",
-    "stress",
 }
 
 

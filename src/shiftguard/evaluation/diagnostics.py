@@ -20,7 +20,14 @@ from shiftguard.models.loading import ModelLike, load_model
 
 
 class Features(NamedTuple):
-    """Labelled rows as a model's head sees them, with that head."""
+    """Labelled rows as a model's head sees them, with that head.
+
+    Args:
+        features: [rows, width], the head's input.
+        labels: [rows], indices into the head's classes.
+        weight: [classes, width], the head's.
+        bias: [classes], the head's.
+    """
 
     features: Tensor
     labels: Tensor
@@ -29,7 +36,19 @@ class Features(NamedTuple):
 
 
 def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
-    """Of every labelled, usable row, in the data's order. The options are `Guard`'s for a model."""
+    """Runs the unadapted model over labelled data.
+
+    Args:
+        model: A hub name, a model folder or an `nn.Module`. It is never modified.
+        data: In-distribution or shifted data, labelled with the model's classes.
+        **options: Those of `Guard` that describe a model, such as `preprocess` and `device`.
+
+    Returns:
+        The features of every labelled, usable row, in the data's order and on the CPU.
+
+    Raises:
+        ShiftguardError: The model is no classifier, or no usable row has one of its labels.
+    """
     tapped = load_model(model, **options)
     source = open_data(data, tapped.modality)
     with plain_tensors():
@@ -57,14 +76,32 @@ class Likeness(NamedTuple):
 
 @dataclass(frozen=True)
 class Decomposition:
-    """shifted = clean + the global shift + the shift of the row's class + a residual"""
+    """A shift in three parts: shifted = clean + a global move + the class's move + a residual.
 
-    shares: dict[str, float]  # of the mean squared shift: "global", "class" and "residual"
-    likeness: dict[str, Likeness]  # after taking off "nothing", "global", "class" too, "centroid"
+    Args:
+        shares: Of the mean squared shift, for "global", "class" and "residual".
+        likeness: The mean `cosine` and `norm_gap` to the clean features after taking off "nothing",
+            the "global" move, the "class" move too, or the shifted "centroid", as NEO does.
+    """
+
+    shares: dict[str, float]
+    likeness: dict[str, Likeness]
 
 
 def decompose(clean: Tensor, shifted: Tensor, labels: Tensor) -> Decomposition:
-    """The rows are the same inputs, before and after the shift."""
+    """Splits a shift into what is common to all rows, common to a class, or neither.
+
+    Args:
+        clean: [rows, width], the features of in-distribution inputs.
+        shifted: [rows, width], those of the same inputs under the shift.
+        labels: [rows], their classes.
+
+    Returns:
+        The share of each part, and how much of the shift each correction undoes.
+
+    Raises:
+        ShiftguardError: There are no rows, or the shapes do not match.
+    """
     clean, shifted = _paired(clean, shifted)
     _require_labels(clean, labels)
     moves = shifted - clean
@@ -93,20 +130,45 @@ def decompose(clean: Tensor, shifted: Tensor, labels: Tensor) -> Decomposition:
 
 
 def concentration(clean: Tensor, shifted: Tensor) -> Tensor:
-    """[width]: entry n is the share of rows whose largest move is in the top n + 1 dimensions."""
+    """Tells whether a shift moves every row along the same few dimensions.
+
+    Args:
+        clean: [rows, width], the features of in-distribution inputs.
+        shifted: [rows, width], those of the same inputs under the shift.
+
+    Returns:
+        [width]: entry n is the share of rows whose largest move is in the top n + 1 dimensions.
+
+    Raises:
+        ShiftguardError: There are no rows, or the shapes do not match.
+    """
     clean, shifted = _paired(clean, shifted)
     counts = (shifted - clean).abs().argmax(1).bincount(minlength=clean.shape[1])
     return counts.sort(descending=True).values.cumsum(0).double() / len(clean)
 
 
 def centroid_similarity(shifts: Iterable[Features]) -> Tensor:
-    """[shifts, shifts]: the cosines between the shifts' mean features."""
+    """Tells which shifts move the features alike.
+
+    Args:
+        shifts: One model's features under each shift.
+
+    Returns:
+        [shifts, shifts]: the cosines between the shifts' mean features.
+    """
     centroids = F.normalize(_centroids(shifts), dim=1)
     return centroids @ centroids.T
 
 
 def centroid_reuse(shifts: Collection[Features]) -> Tensor:
-    """[shifts, shifts]: the accuracy on the column's shift, re-centred by the row's centroid."""
+    """Tells whether a centre learnt under one shift serves under another.
+
+    Args:
+        shifts: One model's features under each shift.
+
+    Returns:
+        [shifts, shifts]: the accuracy on the column's shift, re-centred by the row's centroid.
+    """
     centroids, columns = _centroids(shifts), []
     for features, labels, weight, bias in shifts:
         logits = F.linear(features.double(), weight.double(), bias.double())
@@ -117,14 +179,24 @@ def centroid_reuse(shifts: Collection[Features]) -> Tensor:
 
 @dataclass(frozen=True)
 class Alignment:
-    """Feature-classifier alignment distances ‖h/‖h‖ − w/‖w‖‖, from 0 to 2; √2 is orthogonal."""
+    """Feature-classifier alignment distances ‖h/‖h‖ − w/‖w‖‖, from 0 to 2; √2 is orthogonal.
 
-    true: Tensor  # [rows]: G-FCA, to the weights of the row's class
-    predicted: Tensor  # [rows]: P-FCA, to those of the predicted class
-    correct: Tensor  # [rows]
+    Args:
+        true: [rows], G-FCA: to the weights of the row's class.
+        predicted: [rows], P-FCA: to those of the predicted class.
+        correct: [rows], whether these are one class.
+    """
+
+    true: Tensor
+    predicted: Tensor
+    correct: Tensor
 
     def groups(self) -> dict[str, Tensor]:
-        """The three that the paper plots. The two distances of a correct row are one."""
+        """Splits the distances as the paper plots them. The two of a correct row are one.
+
+        Returns:
+            Those of "correct", "wrong, true class" and "wrong, predicted class".
+        """
         return {
             "correct": self.true[self.correct],
             "wrong, true class": self.true[~self.correct],
@@ -133,6 +205,20 @@ class Alignment:
 
 
 def alignment(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Alignment:
+    """Measures how far features lie from the head's class vectors. It takes `*features_of(...)`.
+
+    Args:
+        features: [rows, width], the head's input.
+        labels: [rows], indices into the head's classes.
+        weight: [classes, width], the head's.
+        bias: [classes], the head's.
+
+    Returns:
+        Each row's distances to its true and to its predicted class.
+
+    Raises:
+        ShiftguardError: There is not one label for each row, or a label is no class of the head.
+    """
     _require_labels(features, labels)
     require(
         labels.min() >= 0 and labels.max() < len(weight),

@@ -12,6 +12,15 @@ KNOWN_DIGITS = 7  # the network sees 0 to 6
 
 @dataclass(frozen=True)
 class Digits:
+    """Images of [rows, 1, 8, 8], from 0 to 1.
+
+    Args:
+        train: Images and labels of the digits 0 to 6, to train a network on.
+        held_out: More of these in-distribution digits, to fit a guard on.
+        test: The rest of them.
+        unknown: Images of 7, 8 and 9, which are out of distribution.
+    """
+
     train: tuple[Tensor, Tensor]
     held_out: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
@@ -19,6 +28,11 @@ class Digits:
 
 
 def split_digits() -> Digits:
+    """Loads the digits that come with scikit-learn, so it needs no network.
+
+    Returns:
+        The same split on every call.
+    """
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     images, labels = pixels[order].float().view(-1, 1, 8, 8) / 16, labels[order]
@@ -29,6 +43,15 @@ def split_digits() -> Digits:
 
 
 def trained_network(images: Tensor, labels: Tensor) -> nn.Module:
+    """Trains a small convolutional network with BatchNorm, in seconds and from a fixed seed.
+
+    Args:
+        images: [rows, 1, 8, 8], as in `Digits.train`.
+        labels: [rows], from 0 to 6.
+
+    Returns:
+        The network, in eval mode.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = nn.Sequential(
@@ -46,5 +69,12 @@ def trained_network(images: Tensor, labels: Tensor) -> nn.Module:
 
 
 def fog(images: Tensor) -> Tensor:
-    """Faint strokes on a grey ground."""
+    """Shifts digits to faint strokes on a grey ground.
+
+    Args:
+        images: One or several, from 0 to 1.
+
+    Returns:
+        The shifted images.
+    """
     return 0.35 * images + 0.55

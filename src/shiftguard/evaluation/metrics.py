@@ -1,4 +1,4 @@
-"""How well scores tell unknown rows from known ones. Higher scores mean more unknown."""
+"""How well scores tell out-of-distribution rows, which score higher, from in-distribution ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -42,13 +42,32 @@ METRICS: dict[str, Callable[[Array, Array], Any]] = {
 
 
 class Estimate(NamedTuple):
+    """A metric with its 95% bootstrap interval.
+
+    Args:
+        value: On the rows as they are.
+        low: The interval's lower end.
+        high: Its upper end.
+    """
+
     value: float
-    low: float  # the ends of a 95% bootstrap interval
+    low: float
     high: float
 
 
 def evaluate(known: ArrayLike, *unknown_sets: ArrayLike) -> dict[str, Estimate]:
-    """Each of `METRICS`, averaged over the unknown sets, which are never pooled."""
+    """Measures a detector: AUROC, AUPR and FPR95, the last two with either side as the positives.
+
+    Args:
+        known: The scores of in-distribution rows.
+        *unknown_sets: Those of each out-of-distribution set. The sets are averaged, never pooled.
+
+    Returns:
+        An estimate for each name in `METRICS`.
+
+    Raises:
+        ShiftguardError: A set is empty, or a score is NaN.
+    """
     sets = [_checked(scores) for scores in (known, *unknown_sets)]
     values = _measure(sets, [np.arange(len(scores))[None] for scores in sets])
     random, drawn = np.random.default_rng(0), []
@@ -62,7 +81,18 @@ def evaluate(known: ArrayLike, *unknown_sets: ArrayLike) -> dict[str, Estimate]:
 
 
 def roc(known: ArrayLike, *unknown_sets: ArrayLike) -> tuple[Array, Array]:
-    """Shares of known rows flagged, and the mean share of unknown rows caught at each."""
+    """Traces a detector's ROC curve.
+
+    Args:
+        known: The scores of in-distribution rows.
+        *unknown_sets: Those of each out-of-distribution set. The sets are averaged, never pooled.
+
+    Returns:
+        Shares of in-distribution rows flagged, and of out-of-distribution rows caught at each.
+
+    Raises:
+        ShiftguardError: A set is empty, or a score is NaN.
+    """
     flagged = np.linspace(0, 1, 101) ** 2  # denser where thresholds are set
     thresholds = np.quantile(_checked(known), 1 - flagged, method="inverted_cdf")
     ordered = [np.sort(_checked(scores)) for scores in unknown_sets]

@@ -53,7 +53,23 @@ def create_app(
     limits: Limits | None = None,
     state: StateFolder | None = None,
 ) -> FastAPI:
-    """Without a token, it answers only requests that are addressed to loopback."""
+    """Builds the ASGI app that answers `POST /check` with a guard's verdicts.
+
+    Run it with one worker: all requests form one stream, for the adapter and the drift monitor.
+
+    Args:
+        guard: A fitted guard. The app runs it in a thread of its own.
+        token: What clients must send as `Authorization: Bearer TOKEN`. Without one, the app answers
+            only requests that are addressed to loopback.
+        limits: What it refuses; by default, `Limits()`.
+        state: Where the stream is kept across restarts. Without it, nothing is saved.
+
+    Returns:
+        The app.
+
+    Raises:
+        ShiftguardError: The guard is not fitted, or takes no input that a request can hold.
+    """
     guard.require_fitted()
     service = Service(guard, limits or Limits(), state)
     app = FastAPI(title="shiftguard", version=version("shiftguard"), lifespan=service.lifespan)

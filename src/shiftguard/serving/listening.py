@@ -20,7 +20,19 @@ def is_loopback(host: str | None) -> bool:
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
-    """Other machines get in only with a token."""
+    """Opens the server's socket. Other machines get in only with a token.
+
+    Args:
+        host: The address to listen on.
+        port: 0 picks a free one.
+        token: The one that `create_app` is given, or None.
+
+    Returns:
+        The listening socket, for `run`.
+
+    Raises:
+        ShiftguardError: The host needs a token, the token is weak, or the port cannot be opened.
+    """
     require(
         token or is_loopback(host),
         f"--host {host!r} lets other machines in, so it needs a token. Set SHIFTGUARD_TOKEN to a "
@@ -55,5 +67,10 @@ def web_server(app: FastAPI) -> uvicorn.Server:
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM, which first finish the requests under way."""
+    """Serves until SIGINT or SIGTERM, which first finish the requests under way.
+
+    Args:
+        app: From `create_app`.
+        listener: From `listen`.
+    """
     web_server(app).run([listener])

@@ -14,14 +14,23 @@ from shiftguard.models import TappedModel
 
 @dataclass(frozen=True)
 class Limits:
-    """For one request, but for `queue`."""
+    """What the server refuses: 413 for too large a request, 408 for too slow, 503 for too many.
+
+    Args:
+        body_bytes: Of one request's body.
+        rows: Inputs in one request.
+        pixels: Of one request's images together, told from their headers.
+        characters: Of one request's texts together.
+        upload_seconds: For a body to arrive.
+        queue: Requests that are being read, waiting or running at once.
+    """
 
     body_bytes: int = 16 * 2**20
     rows: int = 1024
     pixels: int = 80_000_000
     characters: int = 1_000_000
     upload_seconds: float = 30.0
-    queue: int = 128  # requests that are being read, waiting or running
+    queue: int = 128
 
 
 class Reader:

@@ -17,10 +17,22 @@ _SAVING_SHARE = 0.02  # of the time at most, for adapters that hold a copy of th
 
 
 class StateFolder:
-    """Each guard has a subfolder named by its digest, so that a refitted one starts afresh.
+    """Keeps a served stream, the adapter's and the drift monitor's state, across restarts.
 
-    Make it before the guard's first call. Its own `guard` goes on with the saved stream, and must
-    not run during a `save`.
+    Each guard has a subfolder named by its digest, so that a refitted one starts afresh.
+
+    Args:
+        folder: Holds the subfolders. It is created if need be.
+        guard: A fitted guard, before its first call.
+
+    Attributes:
+        path: This guard's subfolder.
+        resumed: Whether it held a stream.
+        guard: Goes on with that stream. It must not run during a `save`.
+
+    Raises:
+        ShiftguardError: The folder cannot be written, another server is using it, or the state in
+            it is damaged.
     """
 
     def __init__(self, folder: Path, guard: Guard) -> None:
@@ -48,9 +60,15 @@ class StateFolder:
             ) from error
 
     def changed(self) -> None:
+        """Notes that the stream has moved on since it was saved."""
         self._unsaved = True
 
     def save(self, now: bool = False) -> None:
+        """Writes a changed stream, every 5 seconds at most. A failure is logged, and not raised.
+
+        Args:
+            now: Whether to write however recent the last save is.
+        """
         started = time.monotonic()
         if not self._unsaved or not (now or started >= self._due):
             return
@@ -62,5 +80,6 @@ class StateFolder:
         self._due = started + max(SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
 
     def close(self) -> None:
+        """Saves the stream, and frees the folder for another server."""
         self.save(now=True)
         self._lock.release()

@@ -23,60 +23,90 @@ MEASURES = ("accuracy", "ece", "worst_group", "auroc", "oscr", "seconds_per_row"
 
 @dataclass(frozen=True)
 class Outcome:
-    """One adapter on the rows of one shift in one stream. Tensors are [rows], in stream order."""
+    """One adapter on the rows of one shift in one stream. Tensors are [rows], in stream order.
+
+    Args:
+        adapter: Its title; "none" is the unadapted model.
+        stream: The kind of stream, such as "single".
+        shift: The shift's name; "clean" is the in-distribution data.
+        seconds_per_row: With the model's own pass, and without decoding and shifting.
+        peak_bytes: Of live tensors, beyond the model's weights and the batch.
+        position: In the stream, which may hold other shifts too.
+        label: The true class; −1 for the out-of-distribution rows of an open-set stream.
+        predicted: The adapter's answer; −1 where its logits are not finite.
+        confidence: The softmax probability of that answer.
+        groups: Each row's value in the data's `group` column, or None.
+    """
 
     adapter: str
     stream: str
     shift: str
-    seconds_per_row: float  # with the model's own pass, and without making the batch
-    peak_bytes: int  # of tensors, beyond the model's weights and the batch
-    position: Tensor = field(repr=False)  # in the stream, which may hold other shifts too
-    label: Tensor = field(repr=False)  # −1 for the unknown rows of an open-set stream
+    seconds_per_row: float
+    peak_bytes: int
+    position: Tensor = field(repr=False)
+    label: Tensor = field(repr=False)
     predicted: Tensor = field(repr=False)
     confidence: Tensor = field(repr=False)
     groups: Sequence[str | None] = field(repr=False)
 
     @property
     def known(self) -> Tensor:
+        """A mask of the rows that belong to one of the model's classes."""
         return self.label >= 0
 
     @property
     def correct(self) -> Tensor:
-        """Of the known rows."""
+        """Whether each known row was answered correctly."""
         return (self.predicted == self.label)[self.known]
 
     @property
     def accuracy(self) -> float:
+        """The share of known rows that were answered correctly."""
         return measures.accuracy(self.correct)
 
     @property
     def ece(self) -> float:
+        """The expected calibration error on the known rows, with 15 equal bins."""
         return measures.calibration_error(self.confidence[self.known], self.correct)
 
     @property
     def worst_group(self) -> float | None:
+        """The lowest accuracy of any group, or None for data without groups."""
         return measures.worst_group(self.predicted == self.label, self.groups)
 
     @property
     def auroc(self) -> float | None:
-        """How well low confidence marks the unknown rows."""
+        """How well low confidence marks the out-of-distribution rows; None if there are none."""
         doubt, known = -self.confidence, self.known
         return None if known.all() else auroc(doubt[known], doubt[~known])
 
     @property
     def oscr(self) -> float | None:
+        """As `auroc`, but a known row counts only if it was also answered correctly."""
         doubt, known = -self.confidence, self.known
         return None if known.all() else measures.oscr(doubt[known], self.correct, doubt[~known])
 
 
 class Refusal(NamedTuple):
+    """Why an adapter did not run."""
+
     adapter: str
     stream: str | None  # None for all of them
     reason: str
 
 
 class Diagnosis:
-    """What one shift does to the unadapted model's features."""
+    """What one shift does to the unadapted model's features.
+
+    Args:
+        shifted: The features under the shift, with their labels and the head.
+        clean: The same rows' features before it, or None where the shift is a dataset of its own.
+
+    Attributes:
+        alignment: Each row's distances to the weights of its true and its predicted class.
+        decomposition: The shift's global, class and residual parts. None without `clean`.
+        concentration: How few dimensions hold the rows' largest moves. None without `clean`.
+    """
 
     def __init__(self, shifted: diagnostics.Features, clean: Tensor | None) -> None:
         self.shifted, self.clean = shifted, clean
@@ -87,6 +117,12 @@ class Diagnosis:
             self.concentration = diagnostics.concentration(clean, shifted.features)
 
     def summary(self) -> dict[str, Any]:
+        """Sums the diagnostics up.
+
+        Returns:
+            The mean alignment distances and, with `clean`, the decomposition and the number of
+                dimensions that hold the largest move of 80% of the rows, as JSON values.
+        """
         groups, parts, curve = self.alignment.groups(), self.decomposition, self.concentration
         means = {name: float(x.mean()) if len(x) else None for name, x in groups.items()}
         if parts is None or curve is None:
@@ -101,30 +137,44 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class StressResult:
+    """What `stress` finds.
+
+    Args:
+        model: The model's name.
+        severity: Of the generated shifts that name none of their own.
+        seed: Of the sample, the shifts and the order.
+        batch_size: Rows for each step of an adapter.
+        outcomes: One for each adapter, stream and shift.
+        refused: The adapter, the stream (None for all) and the reason of each that did not run.
+        diagnoses: By shift, what it does to the unadapted model's features.
+    """
+
     model: str
     severity: int
     seed: int
     batch_size: int
     outcomes: list[Outcome] = field(repr=False)
     refused: list[Refusal]
-    diagnoses: dict[str, Diagnosis] = field(repr=False)  # by shift
+    diagnoses: dict[str, Diagnosis] = field(repr=False)
 
     @property
     def adapters(self) -> list[str]:
-        """The first is "none", the unadapted model."""
+        """The titles of the adapters that ran. The first is "none", the unadapted model."""
         return list(dict.fromkeys(outcome.adapter for outcome in self.outcomes))
 
     @property
     def streams(self) -> list[str]:
+        """The kinds of stream that ran."""
         return list(dict.fromkeys(outcome.stream for outcome in self.outcomes))
 
     @property
     def shifts(self) -> list[str]:
+        """The names of the shifts; "clean" is the in-distribution data."""
         return list(self.diagnoses)
 
     @property
     def centroid_similarity(self) -> Tensor:
-        """[shifts, shifts]"""
+        """[shifts, shifts]: the cosines between the shifts' mean features."""
         return diagnostics.centroid_similarity(x.shifted for x in self.diagnoses.values())
 
     @property
@@ -135,6 +185,16 @@ class StressResult:
     def select(
         self, adapter: str | None = None, stream: str | None = None, shift: str | None = None
     ) -> list[Outcome]:
+        """Picks outcomes. An argument that is None matches all.
+
+        Args:
+            adapter: One of `adapters`.
+            stream: One of `streams`.
+            shift: One of `shifts`.
+
+        Returns:
+            The outcomes that match, in the order that they ran.
+        """
         return [
             x
             for x in self.outcomes
@@ -146,14 +206,39 @@ class StressResult:
     def mean(
         self, adapter: str, stream: str = "single", shift: str | None = None, of: str = "accuracy"
     ) -> float | None:
-        """A measure on one shift, or its mean over all but the clean data. None if it has none."""
+        """Reads one measure of one adapter.
+
+        Args:
+            adapter: One of `adapters`.
+            stream: One of `streams`.
+            shift: One of `shifts`. None takes the mean over all but the clean data.
+            of: "accuracy", "ece", "worst_group", "auroc", "oscr", "seconds_per_row" or
+                "peak_bytes".
+
+        Returns:
+            The value, or None if no outcome has it.
+
+        Raises:
+            ShiftguardError: There is no such measure.
+        """
         require(of in MEASURES, f"There is no measure {of!r}. Choose from: {', '.join(MEASURES)}.")
         chosen = [x for x in self.select(adapter, stream, shift) if shift or x.shift != CLEAN]
         values = [value for x in chosen if (value := getattr(x, of)) is not None]
         return statistics.fmean(values) if values else None
 
     def along(self, adapter: str, stream: str = "continual") -> Tensor:
-        """Whether each row of a continual or mixed stream was right, in stream order."""
+        """Follows an adapter through a stream of all shifts.
+
+        Args:
+            adapter: One of `adapters`.
+            stream: "continual" or "mixed".
+
+        Returns:
+            [rows]: whether each row was answered correctly, in stream order.
+
+        Raises:
+            ShiftguardError: The adapter ran no such stream.
+        """
         parts = self.select(adapter, stream)
         require(
             parts and stream in ("continual", "mixed"),
@@ -163,7 +248,11 @@ class StressResult:
         return torch.cat([part.correct for part in parts])[order]
 
     def records(self) -> list[dict[str, Any]]:
-        """One for each outcome, and then one for each refusal."""
+        """Lists the figures.
+
+        Returns:
+            A dict for each outcome, and then one for each refusal, whose `error` is the reason.
+        """
         unadapted = {(x.stream, x.shift): x.accuracy for x in self.select(UNADAPTED)}
         names = ("adapter", "stream", "shift", "rows", "unadapted_accuracy", *MEASURES, "error")
         blank: dict[str, Any] = dict.fromkeys(names)
@@ -178,12 +267,21 @@ class StressResult:
         ]
 
     def to_pandas(self) -> "pd.DataFrame":
+        """Tabulates the figures.
+
+        Returns:
+            The `records`, one in each row.
+        """
         import pandas as pd
 
         return pd.DataFrame(self.records())
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures and the diagnostics' summaries, as JSON values."""
+        """Gathers what `stress -o FILE.json` writes.
+
+        Returns:
+            The settings, the figures and the diagnostics' summaries, as JSON values.
+        """
         return {
             **{name: getattr(self, name) for name in ("model", "severity", "seed", "batch_size")},
             "outcomes": self.records()[: len(self.outcomes)],

@@ -34,7 +34,7 @@ from shiftguard.models.loading import DeviceLike, ModelLike
 AdapterLike = str | Adapter
 
 _DEFAULT_ADAPTERS = ("auto", "neo", "norm-stats", "tent", "nctta")
-_SPLIT_OFF = 512  # rows at most, where normal data is needed and none is given
+_SPLIT_OFF = 512  # rows at most, where held-out data is needed and none is given
 
 
 def stress(
@@ -57,20 +57,38 @@ def stress(
     classes: Sequence[str] | None = None,
     device: DeviceLike = None,
 ) -> StressResult:
-    """Streams shifted copies of labelled data through adapters, beside the unadapted model.
+    """Measures what shift costs a model, and which test-time adapter wins it back.
+
+    It streams shifted copies of labelled data through each adapter, beside the unadapted model.
 
     Args:
-        data: Normal, labelled data that the model was not trained on.
+        model: A hub name, a model folder or an `nn.Module`. It is never modified.
+        data: Labelled, in-distribution data that the model was not trained on.
         adapters: Names, configured adapters or "all". A mapping gives each a title.
         shifts: Names of corruptions or text shifts, as "fog" or with a severity, "fog:2"; or "all".
         shifted: Your own shifts by name: labelled data, or a function of one text or one tensor.
         streams: Of "single", "continual", "mixed", "class-sorted", "one-class", "batch-of-one" and
             "open-set"; or "all".
+        severity: From 1 to 5, for the shifts that name none of their own.
         rows: How many to draw from `data`, from each of `shifted`, and from `unknown`.
         clean: Whether the data runs unshifted too.
-        held_out: Normal data that every adapter is fitted on, as by `Guard.fit`. Without it, only
-            a probe and the adapters that need it are, on rows split off `data`.
-        unknown: Inputs of none of the model's classes, for the open-set stream.
+        held_out: In-distribution data that every adapter is fitted on, as by `Guard.fit`. Without
+            it, only a probe and the adapters that need it are, on rows split off `data`.
+        unknown: Out-of-distribution inputs, of none of the model's classes, for "open-set".
+        batch_size: Rows for each step of an adapter.
+        seed: Sets the sample, the shifts and the order.
+        head: The path of the layer that gives the logits, or "probe" to learn a new head.
+        preprocess: A transform or a tokenizer, as for `Guard`.
+        classes: The class names, for a model that has none.
+        device: By default a GPU for a model by name, and a module's own device.
+
+    Returns:
+        An outcome for each adapter, stream and shift. An adapter that is unsound for the model or
+            for a stream is listed in `refused`, and the others go on.
+
+    Raises:
+        ShiftguardError: An option is not valid, the model is no classifier, the data has no labels
+            or not the model's, or a shift makes a row unusable.
     """
     numbers = {"rows": (rows, 1), "batch_size": (batch_size, 1), "seed": (seed, 0)}
     for name, (value, least) in numbers.items():
@@ -154,7 +172,7 @@ def _adapters(adapters: Any) -> dict[str, Adapter]:
 
 
 def _split(sample: Sample, rows: int) -> tuple[Source, Sample]:
-    """What `rows` leaves over becomes normal data, and at least a third of the sample does."""
+    """What `rows` leaves over becomes held-out data, and at least a third of the sample does."""
     size = len(sample.shuffled)
     require(size > 1, "One row cannot be split for fitting. Add data, or pass held_out=.")
     held = sample.shuffled[-min(_SPLIT_OFF, max(size - rows, size // 3, 1)) :]
