@@ -22,11 +22,13 @@ from shiftguard.distributed import coordinated
 from helpers import (
     Setting,
     as_picture,
+    assert_same_verdicts,
     image_folder,
     image_model,
     images,
     picture_transform,
     text_model,
+    texts,
     tokenizer,
 )
 
@@ -34,6 +36,8 @@ OWN_MODEL = """
 import torch
 def build():
     return torch.load("model.pt", weights_only=False)
+def encoder():
+    return torch.load("encoder.pt", weights_only=False)
 """
 # One launch runs several commands, since starting torch is most of its time.
 RANK = """
@@ -56,6 +60,9 @@ for command in sys.argv[1:]:
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     torch.save((image_model(), picture_transform()), folder / "model.pt")
+    torch.save((text_model("encoder"), tokenizer()), folder / "encoder.pt")
+    sentences, labels = texts(1400)  # several batches for each rank
+    pd.DataFrame({"text": sentences, "label": labels}).to_csv(folder / "texts.csv", index=False)
     (folder / "own_model.py").write_text(OWN_MODEL)
     (folder / "rank.py").write_text(RANK)
     image_folder(folder / "normal", 330)
@@ -103,6 +110,7 @@ def test_two_ranks_equal_one_process(project, monkeypatch):
         f"check guard todayRANK -o mixed.csv {own}",
         f"check adaptive today0 {own}",
         "fit own_model:build normal -o probed --head probe --device cpu",
+        "fit own_model:encoder texts.csv -o encoded --device cpu",
     )
     expected, found = guard("today0").to_pandas(), pd.read_parquet("verdicts.parquet")
     pd.testing.assert_frame_equal(found, expected, rtol=1e-4)
@@ -113,6 +121,14 @@ def test_two_ranks_equal_one_process(project, monkeypatch):
     assert not Path("mixed.csv").exists() and not list(project.glob(".*"))
     probed = sg.Guard(model, preprocess=transform, head="probe").fit("normal")
     torch.testing.assert_close(sg.load("probed", model)("today0").score, probed("today0").score)
+
+    # Once the first batch shows labels, the ranks start again from the second without token states.
+    encoder = sg.Guard(text_model("encoder"), preprocess=tokenizer())
+    assert encoder.detector.wishes(encoder.model)
+    encoder.fit("texts.csv")
+    shared = sg.load("encoded", text_model("encoder"))
+    torch.testing.assert_close(shared.fitted.state_dict(), encoder.fitted.state_dict())
+    assert_same_verdicts(shared(texts(50, seed=1)[0]), encoder(texts(50, seed=1)[0]))
 
 
 def test_check_fails_on_drift_only_when_asked(project, monkeypatch, tmp_path):
@@ -228,12 +244,12 @@ def test_resumed_verdicts_equal_the_guards_own(tmp_path):
     setting = Setting("classifier")
     guard = sg.Guard(setting.model(), detector="ap-ood", **setting.options(), batch_size=4)
     guard.fit(setting.data(100))
-    texts = [*setting.data(6, seed=1), "alpha beta gamma", "delta cat", "", " ", None, ""]
-    expected = guard(texts).to_pandas(logits=True)
+    rows = [*setting.data(6, seed=1), "alpha beta gamma", "delta cat", "", " ", None, ""]
+    expected = guard(rows).to_pandas(logits=True)
     guard.reset()
 
     def running():
-        return coordinated(guard, [open_data(texts, "text")], tmp_path)
+        return coordinated(guard, [open_data(rows, "text")], tmp_path)
 
     with pytest.raises(Killed), running() as coordinator:
         verdicts = coordinator.verdicts(logits=True)
