@@ -3,12 +3,15 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from shiftguard.errors import ShiftguardError
 
 PARTIAL_PREFIX = ".partial-"
+LOCK = ".saving.lock"
 
 
 @contextmanager
@@ -29,3 +32,19 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ShiftguardError(
             f"Cannot write {path}: {error.strerror or error}. What was there is unchanged."
         ) from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one thread or process at a time write in `folder`, and leaves no file there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / LOCK):
+            try:
+                yield
+            finally:
+                # Safe while it is held: filelock starts again if its file is deleted under it.
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+    except OSError as error:
+        raise ShiftguardError(f"Cannot write {folder}: {error.strerror or error}.") from error

@@ -23,7 +23,8 @@ def prepare(batch: Batch, modality: Modality) -> Prepared:
 def prepared(source: Source, modality: Modality, batch_size: int, pin: bool) -> Iterator[Prepared]:
     """Decodes ahead of the model. With `pin`, into memory that a GPU can fetch from."""
     batches = (prepare(batch, modality) for batch in source.batches(batch_size))
-    if source.ready or (source.size is not None and source.size <= batch_size):
+    # Data of unknown length may be live. Reading ahead could block, or take rows and lose them.
+    if source.ready or source.size is None or source.size <= batch_size:
         return batches
     if pin:
         batches = (x if x.inputs is None else replace(x, inputs=x.inputs.pinned()) for x in batches)

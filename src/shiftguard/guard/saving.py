@@ -1,7 +1,8 @@
 """The saved form of a guard: guard.json and one safetensors file. It is data, and never code.
 
 The tensor file is named by its checksum and guard.json is replaced last, so at every moment of a
-save the folder holds either the old guard or the new one.
+save the folder holds either the old guard or the new one. Saves take turns. A load takes no lock,
+so that it works in a read-only folder.
 """
 
 import json
@@ -13,7 +14,7 @@ import pydantic
 import safetensors.torch
 import xxhash
 
-from shiftguard.core.files import PARTIAL_PREFIX, replacing
+from shiftguard.core.files import LOCK, PARTIAL_PREFIX, locked, replacing
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.guard.encoding import Encoder, decode
 from shiftguard.guard.migration import from_format_1
@@ -37,7 +38,7 @@ def require_free(folder: Path) -> None:
     if not folder.exists():
         return
     require(folder.is_dir(), f"{folder} is a file. Choose a new folder for the guard.")
-    if any(not _is_replaceable(path) for path in folder.iterdir()):
+    if not all(_is_replaceable(path) or path.name == LOCK for path in folder.iterdir()):
         try:
             Manifest.model_validate_json((folder / MANIFEST).read_bytes())
         except (OSError, ValueError):
@@ -58,13 +59,14 @@ def write(folder: Path, part: Part) -> None:
         content=content,
     )
     tensors = folder / _TENSORS.format(manifest.checksum)
-    with replacing(tensors) as path:
-        path.write_bytes(blob)
-    with replacing(folder / MANIFEST) as path:
-        path.write_text(json.dumps(manifest.model_dump(), indent=1), encoding="utf-8")
-    for path in folder.iterdir():
-        if _is_replaceable(path) and path != tensors:
-            path.unlink()
+    with locked(folder):
+        with replacing(tensors) as path:
+            path.write_bytes(blob)
+        with replacing(folder / MANIFEST) as path:
+            path.write_text(json.dumps(manifest.model_dump(), indent=1), encoding="utf-8")
+        for path in folder.iterdir():
+            if _is_replaceable(path) and path != tensors:
+                path.unlink()
 
 
 def read(folder: Path, kind: type[P]) -> P:
@@ -73,14 +75,7 @@ def read(folder: Path, kind: type[P]) -> P:
         f"{folder} is not a saved guard: it has no {MANIFEST}. Make one with `shiftguard fit`.",
     )
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
-        require(
-            fields["format"] <= FORMAT,
-            f"{folder} has format {fields['format']}, and this version reads up to {FORMAT}. "
-            "Upgrade shiftguard.",
-        )
-        manifest = Manifest.model_validate(fields)
-        blob = (folder / _TENSORS.format(manifest.checksum)).read_bytes()
+        manifest, blob = _read_files(folder)
         if xxhash.xxh3_64_hexdigest(blob) != manifest.checksum:
             raise ValueError("its tensors fail their checksum")
         tensors = safetensors.torch.load(blob)
@@ -96,6 +91,29 @@ def read(folder: Path, kind: type[P]) -> P:
             f"The guard in {folder} is damaged ({type(error).__name__}: {first_line(error)}). "
             "Restore it from a copy, or fit it again."
         ) from error
+
+
+def _read_files(folder: Path) -> tuple[Manifest, bytes]:
+    """Starts again if a save has replaced the manifest, and deleted its tensors, meanwhile."""
+    while True:
+        revision = _revision(folder / MANIFEST)
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        require(
+            fields["format"] <= FORMAT,
+            f"{folder} has format {fields['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade shiftguard.",
+        )
+        manifest = Manifest.model_validate(fields)
+        try:
+            return manifest, (folder / _TENSORS.format(manifest.checksum)).read_bytes()
+        except FileNotFoundError:
+            if _revision(folder / MANIFEST) == revision:
+                raise
+
+
+def _revision(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -12,7 +12,9 @@ from shiftguard.errors import ShiftguardError, first_line, require
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 100  # resizing the short side of a sliver would make it enormous
 
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+_WANTED = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+# Pillow fails on a format that it lacks, as older ones lack AVIF.
+FORMATS = tuple(kind for kind in _WANTED if kind in Image.registered_extensions().values())
 SUFFIXES = frozenset(
     suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS
 ) | {".heic", ".heif"}  # phone photos must show up as unreadable rows, not vanish as stray files
