@@ -16,8 +16,8 @@ def table(separator=",", header=("text", "label"), newline="\n"):
     return "".join(separator.join(cells) + newline for cells in (header, *quoted))
 
 
-def read(path):
-    batches = open_data(path, "text").batches(2)
+def read(path, **options):
+    batches = open_data(sg.Data(path, **options), "text").batches(2)
     return [row for batch in batches for row in zip(batch.items, batch.labels, strict=True)]
 
 
@@ -37,7 +37,7 @@ def read(path):
 )
 def test_tables(content, encoding, tmp_path):
     (tmp_path / "a.csv").write_bytes(content.encode(encoding))
-    assert read(tmp_path / "a.csv") == ROWS
+    assert read(tmp_path / "a.csv", encoding=None if "utf" in encoding else encoding) == ROWS
 
 
 def test_one_column_keeps_its_commas_and_quotes(tmp_path):
@@ -57,6 +57,8 @@ def test_one_column_keeps_its_commas_and_quotes(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2, is not JSON"),
         ("a.parquet", "text\n", "not readable Parquet"),
         ("a.xlsx", "PK", r"\.csv"),
+        ("a.xls", "", r"\.xlsx"),
+        ("a.npy", "text", "not an array"),
     ],
 )
 def test_ambiguous_or_broken_tables_are_named(name, content, message, tmp_path):

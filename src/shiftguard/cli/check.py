@@ -24,8 +24,12 @@ def check(
     model: options.OwnModel = None,
     device: options.Device = None,
     input_column: options.InputColumn = None,
+    label_column: options.LabelColumn = None,
     group_column: options.GroupColumn = None,
     encoding: options.Encoding = None,
+    header: options.Header = True,
+    skip_lines: options.SkipLines = None,
+    quotes: options.Quotes = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
 ) -> None:
@@ -53,7 +57,15 @@ def check(
         loaded.drift is not None or not fail_on_drift,
         "This guard has no drift monitor. Fit it with a detector, or leave out --fail-on-drift.",
     )
-    read = options.Reader(input_column=input_column, group_column=group_column, encoding=encoding)
+    read = options.Reader(
+        input_column=input_column,
+        label_column=label_column,
+        group_column=group_column,
+        encoding=encoding,
+        header=header,
+        skip_lines=skip_lines,
+        quotes=quotes,
+    )
     source = open_data(read(data), loaded.model.modality)
     require(source.size, f"{data} has no rows. Check the file.")
     folder = sharding.folder(resume and not loaded.adapter, shards, output or report)

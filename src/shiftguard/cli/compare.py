@@ -38,6 +38,9 @@ def compare(
     group_column: options.GroupColumn = None,
     groups: options.UseGroups = True,
     encoding: options.Encoding = None,
+    header: options.Header = True,
+    skip_lines: options.SkipLines = None,
+    quotes: options.Quotes = None,
 ) -> None:
     """Rank the detectors on your own known and unknown data."""
     from shiftguard.cli import display
@@ -54,6 +57,9 @@ def compare(
         group_column=group_column,
         groups=groups,
         encoding=encoding,
+        header=header,
+        skip_lines=skip_lines,
+        quotes=quotes,
     )
     distinct = len({path.stem for path in unknown}) == len(unknown)
     with (

@@ -32,6 +32,9 @@ def fit(
     group_column: options.GroupColumn = None,
     groups: options.UseGroups = True,
     encoding: options.Encoding = None,
+    header: options.Header = True,
+    skip_lines: options.SkipLines = None,
+    quotes: options.Quotes = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
 ) -> None:
@@ -51,6 +54,9 @@ def fit(
         group_column=group_column,
         groups=groups,
         encoding=encoding,
+        header=header,
+        skip_lines=skip_lines,
+        quotes=quotes,
     )
     saving.require_free(output)
     distributed.claim_gpu(device)

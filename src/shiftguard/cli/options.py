@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shiftguard.data import Data
     from shiftguard.guard.guard import Guard
 
-_DATA = "an image, a folder of images, or a .csv, .tsv, .jsonl, .parquet or .txt file"
+_DATA = "an image, a folder of them, or a .csv, .tsv, .xlsx, .jsonl, .parquet, .txt or .npy file"
 
 Model = Annotated[str, Argument(help="A hub name, a model folder, or package.module:function.")]
 HeldOut = Annotated[Path, Argument(help=f"Normal data the model was not trained on: {_DATA}.")]
@@ -44,7 +44,13 @@ Classes = Annotated[
     str | None,
     Option(help="The class names: separated by commas, or a text file of one name a line."),
 ]
-Encoding = Annotated[str | None, Option(help="Of text files. Detected by default.")]
+Encoding = Annotated[str | None, Option(help="Of text files, such as cp1252. By default, UTF-8.")]
+Header = Annotated[bool, Option(help="Whether tables have one. If not, columns count from 1.")]
+SkipLines = Annotated[int | None, Option(min=0, help="Lines above the table, if that is unclear.")]
+Quotes = Annotated[
+    bool | None,
+    Option("--quotes/--no-quotes", help="Whether quotes enclose cells, if that is unclear."),
+]
 
 
 def model_arguments(model: str | None) -> dict[str, Any]:
@@ -69,11 +75,14 @@ class Reader:
     """The options for reading data, named as in `Data`."""
 
     input_column: str | None
-    label_column: str | None = None
+    label_column: str | None
     labels: bool = True
     group_column: str | None
     groups: bool = True
     encoding: str | None
+    header: bool
+    skip_lines: int | None
+    quotes: bool | None
 
     def __call__(self, path: Path | None) -> "Data | None":
         from shiftguard.data import Data
@@ -82,7 +91,7 @@ class Reader:
 
     def inputs(self, path: Path | None) -> "Data | None":
         """For data that needs neither the label column nor the group column."""
-        return replace(self, label_column=None, labels=False, group_column=None)(path)
+        return replace(self, labels=False, groups=self.groups and not self.group_column)(path)
 
 
 def class_names(classes: str | None) -> list[str] | None:

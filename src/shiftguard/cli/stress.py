@@ -57,6 +57,9 @@ def stress(
     group_column: options.GroupColumn = None,
     groups: options.UseGroups = True,
     encoding: options.Encoding = None,
+    header: options.Header = True,
+    skip_lines: options.SkipLines = None,
+    quotes: options.Quotes = None,
 ) -> None:
     """Measure what shift costs a model, and which adapter wins it back."""
     from shiftguard.cli import display
@@ -73,6 +76,9 @@ def stress(
         group_column=group_column,
         groups=groups,
         encoding=encoding,
+        header=header,
+        skip_lines=skip_lines,
+        quotes=quotes,
     )
     with ExitStack() as stack:
         write_page = stack.enter_context(page_writer(report))

@@ -1,13 +1,21 @@
 """Which columns of a table hold the input, the label and the group."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from shiftguard.data.batch import Row
-from shiftguard.errors import require
+from shiftguard.data.options import Data
+from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality
+
+NAME_THE_INPUT = "Name the right one with --input-column or sg.Data(..., input_column=...)."
+_NO_FEATURES = ("label", "label name", "group", "", "unnamed: 0", "index level 0")  # pandas' index
+_WORDS = {"": math.nan, "true": 1.0, "false": 0.0}
 
 
 def canonical(name: object) -> str:
@@ -16,62 +24,121 @@ def canonical(name: object) -> str:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """The columns that one table has."""
+
+    modality: Modality
+    fields: dict[str, Any]  # the table's own column name for each field of `Row` that it has
+    features: list[Any]  # the columns that make up the input, where no one column holds it
+
+    @property
+    def used(self) -> list[Any]:
+        return list(dict.fromkeys([*self.fields.values(), *self.features]))
+
+    def like(self, earlier: "Layout", where: str) -> "Layout":
+        """With the features in the order of an earlier row of the table."""
+        same = set(self.features) == set(earlier.features)
+        require(same, f"{where} has other columns than the rows above. Give all rows the same.")
+        return replace(self, features=earlier.features)
+
+    def row(self, record: Mapping[Any, Any], source: str, folder: Path) -> Row:
+        """Image paths in a table are relative to its `folder`."""
+        fields = {field: record[column] for field, column in self.fields.items()}
+        if self.features:
+            return Row(self._vector(record, source), source, **fields)
+        item = fields.pop("item")
+        if isinstance(item, Mapping):  # the image struct of Hugging Face datasets
+            item = item.get("bytes") or item.get("path")
+        return Row(self.modality.from_cell(item, folder), source, **fields)
+
+    def _vector(self, record: Mapping[Any, Any], source: str) -> Any:
+        first, *others = (record[name] for name in self.features)
+        if not others and np.ndim(first):  # one column of whole vectors
+            return first
+        return np.array([_number(record[name], name, source) for name in self.features])
+
+
+def _number(cell: Any, column: Any, source: str) -> float:
+    try:
+        if isinstance(cell, str):
+            return float(_WORDS.get(cell.strip().lower(), cell))
+        return math.nan if cell is None else float(cell)
+    except (TypeError, ValueError):
+        raise ShiftguardError(
+            f"Row {source} has {cell!r:.40} in the column {column!r}, and this model takes only "
+            "numbers, written like 1234.5. Mend the cell, drop the column, or name it with "
+            "--label-column, --group-column or --input-column. For images or texts, pass "
+            "preprocess=."
+        ) from None
+
+
+@dataclass(frozen=True)
 class Columns:
+    """The columns that the user asks for."""
+
     modality: Modality
     input: str | None = None
     label: str | None = None
     group: str | None = None
+    ignored: tuple[str, ...] = ()  # fields whose column may be missing
+
+    @classmethod
+    def of(cls, options: Data, modality: Modality) -> Self:
+        names = (options.input_column, options.label_column, options.group_column)
+        input, label, group = (None if name is None else str(name) for name in names)
+        unused = {"label": not options.labels, "group": options.groups is False}
+        return cls(modality, input, label, group, tuple(filter(unused.get, unused)))
 
     @property
     def input_names(self) -> list[str]:
         return [self.input] if self.input else list(self.modality.columns)
 
-    def has_input(self, header: Iterable[str]) -> bool:
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether columns of numbers may stand in for an input column."""
+        return self.modality.numeric and not self.input
+
+    def has_input(self, header: Iterable[Any]) -> bool:
         return not set(map(canonical, header)).isdisjoint(map(canonical, self.input_names))
 
-    def find(self, header: Iterable[str], where: str, keywords: bool = False) -> dict[str, str]:
-        """The table's own column name for each field of `Row` that it has.
+    def is_known(self, name: Any) -> bool:
+        known = (*self.input_names, self.label or "label", "label_name", self.group or "group")
+        return canonical(name) in map(canonical, known)
 
-        With `keywords`, the other columns are a model's keyword tensors, and make up the input.
-        """
+    def find(self, header: Iterable[Any], where: str, keywords: bool = False) -> Layout:
+        """With `keywords`, the input is the other columns, as a model's keyword tensors."""
         header = list(header)
         labels = [self.label] if self.label else ["label", "labels"] if keywords else ["label"]
         wanted = {"item": self.input_names, "label": labels, "group": [self.group or "group"]}
         if not self.label:
             wanted["label_name"] = ["label_name"]
-        found = {}
+        fields, features = {}, []
         for field, names in wanted.items():
             matches = [name for name in header if canonical(name) in map(canonical, names)]
             require(len(matches) < 2, f"{where} has the columns {matches}. Keep one of them.")
             if matches:
-                found[field] = matches[0]
-        listed = ", ".join(map(repr, header[:12])) or "none"
+                fields[field] = matches[0]
+        if "item" not in fields and (keywords or self.takes_numbers):
+            others = (name for name in header if name not in fields.values())
+            features = [name for name in others if canonical(name) not in _NO_FEATURES]
+            require(len({*features}) == len(features), f"{where} repeats a column's name.")
+        listed = ", ".join(f"{name!r:.40}" for name in header[:12]) or "none"
         require(
-            "item" in found or keywords,
+            "item" in fields or features,
             f"{where} has no column {' or '.join(map(repr, self.input_names))}; its columns are "
-            f"{listed}. Name the right one with --input-column or sg.Data(..., input_column=...).",
+            f"{listed}. {NAME_THE_INPUT}",
         )
         for field, name in (("label", self.label), ("group", self.group)):
             require(
-                field in found or not name,
+                field in fields or field in self.ignored or not name,
                 f"{where} has no column {name!r}; its columns are {listed}.",
             )
-        return found
+        return Layout(self.modality, fields, features)
 
     def require_no_group(self, where: str) -> None:
         """For data without columns."""
         require(
-            not self.group,
+            not self.group or "group" in self.ignored,
             f"{where} has no columns, so none is {self.group!r}. List the inputs in a table, or "
             "pass one id for each row with sg.Data(..., groups=[...]).",
         )
-
-    def row(
-        self, record: Mapping[str, Any], found: Mapping[str, str], source: str, folder: Path
-    ) -> Row:
-        """Image paths in a table are relative to its `folder`."""
-        fields = {field: record.get(column) for field, column in found.items()}
-        item = fields.pop("item")
-        if isinstance(item, Mapping):  # the image struct of Hugging Face datasets
-            item = item.get("bytes") or item.get("path")
-        return Row(self.modality.from_cell(item, folder), source, **fields)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from shiftguard.data.batch import Batch, Row, Source
+from shiftguard.data.class_names import name_of, named, names_at, shared_names
 from shiftguard.data.columns import Columns
 from shiftguard.errors import require
 from shiftguard.modalities.base import as_tensor
@@ -29,7 +30,8 @@ def open_object(data: Any, columns: Columns) -> Source:
         columns.require_no_group("A tensor")
         return _open_tensors(data)
     if _is_instance(data, "pandas", "DataFrame"):
-        data = {name: data[name].tolist() for name in data.columns}
+        require(data.columns.is_unique, "The DataFrame repeats a column's name. Keep one of each.")
+        data = {name: _values(column) for name, column in data.items()}
     if isinstance(data, Mapping):
         return _open_columns(data, columns)
     require(
@@ -37,17 +39,19 @@ def open_object(data: Any, columns: Columns) -> Source:
         f"A {type(data).__name__} is not data that shiftguard can read. Pass a path, a list, a "
         "tensor, an (inputs, labels) tuple, a Dataset or a DataLoader.",
     )
-    names = _class_names(data, columns)
     size = len(data) if isinstance(data, Sized) else None
     by_index = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    if _is_instance(data, "datasets", "Dataset"):
+    if is_hub := _is_instance(data, "datasets", "Dataset"):
         data = _undecoded(data)
+    names = shared_names(data, columns) if is_hub else None  # its features are slow to get
 
     def rows() -> Iterator[Row]:
         items = map(data.__getitem__, range(size)) if by_index and size is not None else data
         for number, item in enumerate(items):
             row = _row(item, str(number), columns)
-            yield row._replace(label_name=row.label_name or _name_of(row.label, names))
+            if row.label is not None:
+                row = named(row, names if is_hub else names_at(data, number, columns))
+            yield row
 
     return Source.of_rows(_NAME, size, rows)
 
@@ -57,12 +61,20 @@ def as_list(values: Any) -> list[Any]:
 
 
 def _is_numeric(data: object) -> bool:
-    return isinstance(data, Tensor) or (isinstance(data, np.ndarray) and data.dtype.kind in "fiub")
+    numeric = isinstance(data, np.ndarray) and data.dtype.kind in "fiub"
+    return numeric or isinstance(data, Tensor)
 
 
 def _is_instance(data: object, library: str, kind: str) -> bool:
     """Without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(library), kind, ()))
+
+
+def _values(column: Any) -> Any:
+    """Of a pandas column, with None for each of its ways to say that a value is missing."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+        return column.to_numpy()
+    return column.astype(object).where(column.notna(), None).tolist()
 
 
 def _open_tensors(data: Any, **beside: list[Any]) -> Source:
@@ -89,21 +101,38 @@ def _open_tensors(data: Any, **beside: list[Any]) -> Source:
     return Source(_NAME, len(first), batches, ready=True)
 
 
-def _open_columns(data: Mapping[str, Any], columns: Columns) -> Source:
-    keywords = not (columns.input or columns.has_input(data))
-    found = columns.find(data, "The table", keywords)
-    others = {name: x for name, x in data.items() if name not in found.values()}
-    if keywords and not (others and all(map(_is_numeric, others.values()))):
-        columns.find(data, "The table")
-    used = {name: data[name] for name in found.values()}
-    inputs = others if keywords else data[found["item"]]
-    lengths = {*map(len, used.values()), *([len(next(iter(others.values())))] if keywords else [])}
+def _open_columns(data: Mapping[Any, Any], columns: Columns) -> Source:
+    has_rows = any(_is_numeric(values) and values.ndim > 1 for values in data.values())
+    keywords = has_rows and not (columns.input or columns.has_input(data))
+    layout = columns.find(data, "The table", keywords)
+    used = {name: data[name] for name in layout.used}
+    features = {name: data[name] for name in layout.features}
+    measured = {name: x for name, x in used.items() if not (keywords and name in features)}
+    for name, values in measured.items():
+        require(
+            isinstance(values, Sized) and not isinstance(values, str),
+            f"The column {name!r} is one value. Pass a list with one for each row.",
+        )
+    lengths = {len(x) for x in (*measured.values(), *list(features.values())[:1])}
     require(len(lengths) == 1, "The table's columns differ in length.")
-    if keywords or _is_numeric(inputs):
-        beside = {_FIELDS[x]: as_list(data[name]) for x, name in found.items() if x != "item"}
+
+    inputs: Any = data[layout.fields["item"]] if not features else None
+    if keywords:
+        for name, values in features.items():
+            require(_is_numeric(values), f"{name!r} is not a tensor, so the model cannot take it.")
+        inputs = features
+    elif features and all(map(_is_numeric, features.values())):
+        inputs = np.stack(list(features.values()), axis=1, dtype=np.float64)
+    if keywords or (_is_numeric(inputs) and np.ndim(inputs) > 1):
+        fields = layout.fields.items()
+        beside = {_FIELDS[x]: as_list(data[name]) for x, name in fields if x != "item"}
         return _open_tensors(inputs, **beside)
-    records = [dict(zip(used, row, strict=True)) for row in zip(*used.values(), strict=True)]
-    return open_object(records, columns)
+
+    def rows() -> Iterator[Row]:
+        for number, cells in enumerate(zip(*used.values(), strict=True)):
+            yield layout.row(dict(zip(used, cells, strict=True)), str(number), Path())
+
+    return Source.of_rows(_NAME, lengths.pop(), rows)
 
 
 def _row(item: Any, source: str, columns: Columns) -> Row:
@@ -112,11 +141,12 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
     if isinstance(item, tuple) and item:
         return _row(item[0], source, columns)
     if isinstance(item, Mapping):
-        if not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item):
-            found = columns.find(item, "The data", keywords=True)
-            tensors = {k: v for k, v in item.items() if k not in found.values() and np.ndim(v)}
-            return Row(tensors, source, **{field: item[name] for field, name in found.items()})
-        return columns.row(item, columns.find(item, "The data"), source, Path())
+        keywords = not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item)
+        layout = columns.find(item, "The data", keywords)
+        if not keywords:
+            return layout.row(item, source, Path())
+        tensors = {name: item[name] for name in layout.features if np.ndim(item[name])}
+        return Row(tensors, source, **{x: item[name] for x, name in layout.fields.items()})
     columns.require_no_group("The data")
     is_path = isinstance(item, Path) or (isinstance(item, str) and columns.modality.reads_files)
     return Row(item, str(item) if is_path else source)
@@ -124,7 +154,10 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
 
 def _open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
     """A loader's own batches are kept."""
-    names = _class_names(loader.dataset, columns)
+    dataset = loader.dataset
+    in_order = isinstance(loader.sampler, SequentialSampler) and loader.batch_size
+    by_row = in_order and not _is_instance(dataset, "datasets", "Dataset")
+    names = None if by_row else shared_names(dataset, columns)
 
     def batches(batch_size: int) -> Iterator[Batch]:
         seen = 0
@@ -132,32 +165,19 @@ def _open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
             collated = isinstance(loaded, list | tuple) and isinstance(
                 loaded[0], Tensor | Mapping | list | tuple
             )
-            inputs, *labels = loaded if collated else (loaded,)
+            inputs, *rest = loaded if collated else (loaded,)
             for batch in open_object(inputs, columns).batches(sys.maxsize):
-                sources = list(map(str, range(seen, seen := seen + len(batch))))
-                batch = replace(batch, sources=sources)
-                if labels:
-                    indices = as_list(labels[0])
-                    label_names = [_name_of(index, names) for index in indices]
-                    batch = replace(batch, labels=indices, label_names=label_names)
+                rows = range(seen, seen := seen + len(batch))
+                batch = replace(batch, sources=list(map(str, rows)))
+                if rest:
+                    batch = replace(batch, labels=as_list(rest[0]), label_names=None)
+                if batch.labels is not None and not any(batch.label_names or ()):
+                    each = (names_at(dataset, row, columns) if by_row else names for row in rows)
+                    batch = replace(batch, label_names=list(map(name_of, batch.labels, each)))
                 yield batch
 
     whole = isinstance(loader.sampler, Sized) and loader.batch_size and not loader.drop_last
     return Source(_NAME, len(loader.sampler) if whole else None, batches)  # type: ignore[arg-type]
-
-
-def _class_names(dataset: Any, columns: Columns) -> list[str] | None:
-    """The names behind a torchvision or Hugging Face dataset's integer labels."""
-    features = getattr(dataset, "features", None)
-    if isinstance(features, Mapping):
-        return getattr(features.get(columns.label or "label"), "names", None)
-    classes = getattr(dataset, "classes", None)
-    return classes if isinstance(classes, list) else None
-
-
-def _name_of(label: Any, names: list[str] | None) -> str | None:
-    known = names and isinstance(label, int) and 0 <= label < len(names)
-    return names[label] if names and known else None
 
 
 def _undecoded(dataset: Any) -> Any:

@@ -2,49 +2,56 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shiftguard.data import folders, tables
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.columns import Columns
 from shiftguard.data.objects import as_list, open_object
-from shiftguard.errors import ShiftguardError, require
+from shiftguard.data.options import Data
+from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import BY_NAME, Modality
 from shiftguard.modalities.image.decoding import SUFFIXES
 
 
-@dataclass(frozen=True)
-class Data:
-    """Any data, with options for reading it."""
-
-    data: Any
-    _: KW_ONLY
-    input_column: str | None = None  # instead of `text` or `image`
-    label_column: str | None = None  # instead of `label_name` and `label`
-    labels: bool = True  # False where subfolders or a `label` column are not classes
-    group_column: str | None = None  # instead of `group`
-    groups: bool | Iterable[Any] = True  # one id for each row, or False to ignore a `group` column
-    encoding: str | None = None  # of a text file; detected by default
-
-
 def open_data(data: Any, modality: Modality | str | None) -> Source:
+    """Opens any form of data for reading in batches, as every method that takes data does.
+
+    A table file is checked whole, and a folder listed. Nothing is decoded yet.
+
+    Args:
+        data: Whatever `Data` takes, or a `Data`.
+        modality: "image", "text", None for vectors, or a model's own modality.
+
+    Returns:
+        A source with a `name`, a `size` (None for an iterator) and `batches(batch_size)`. A batch
+        has `items` and `sources`, and where the data has them `labels`, `label_names` and `groups`.
+
+    Raises:
+        ShiftguardError: The data is missing, malformed or ambiguous, or lacks a named column.
+    """
     if isinstance(data, Source):
         return data
     modality = modality if isinstance(modality, Modality) else BY_NAME[modality]()
     options = data if isinstance(data, Data) else Data(data)
     data = options.data
     require(
-        options.groups is True or not options.group_column,
-        "Pass either group_column (--group-column) or groups (--no-groups), not both.",
+        isinstance(options.groups, bool) or options.group_column is None,
+        "Pass either group_column or a list of groups, not both.",
     )
-    columns = Columns(modality, options.input_column, options.label_column, options.group_column)
+    columns = Columns.of(options, modality)
     if _is_pair(data):
-        inputs = open_data(replace(options, data=data[0], groups=True), modality)
+        inputs = open_data(
+            replace(options, data=data[0], groups=options.groups is not False), modality
+        )
         source = _with(inputs, "labels", data[1])
     elif isinstance(data, Data | Source):
-        require(columns == Columns(modality), "Name columns in the innermost sg.Data.")
+        outer = replace(options, data=None, labels=True, groups=True)
+        require(outer == Data(None), "Pass the options for reading to the innermost sg.Data.")
         source = open_data(data, modality)
     elif isinstance(data, str | os.PathLike):
         source = _open_path(Path(data), options, columns)
@@ -72,8 +79,10 @@ def _open_path(path: Path, options: Data, columns: Columns) -> Source:
     suffix = path.suffix.lower()
     try:
         if suffix in tables.SUFFIXES and not path.is_dir():
-            return tables.open_table(path, columns, options.encoding)
-        formats = ", ".join(tables.SUFFIXES)
+            return tables.open_table(path, columns, options)
+        if suffix == ".npy":
+            return replace(open_object(_load_array(path), columns), name=str(path))
+        formats = ", ".join((*tables.SUFFIXES, ".npy"))
         require(modality.reads_files, f"A text model cannot read {path}. Pass a {formats} file.")
         columns.require_no_group(str(path))
         if path.is_dir():
@@ -85,6 +94,16 @@ def _open_path(path: Path, options: Data, columns: Columns) -> Source:
         return open_object([path], columns)
     except OSError as error:
         raise ShiftguardError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _load_array(path: Path) -> Any:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise ShiftguardError(
+            f"{path} is not an array of numbers or texts ({first_line(error)}). Write it with "
+            "numpy.save. Pickled objects are never loaded."
+        ) from error
 
 
 def _with(source: Source, field: str, values: Any) -> Source:

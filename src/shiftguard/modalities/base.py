@@ -46,6 +46,7 @@ class Modality(Part):
     shifts: ClassVar[ShiftNames]
     batch_size: ClassVar[int] = 64
     reads_files: ClassVar[bool] = True  # a string is a path, and a folder is data
+    numeric: ClassVar[bool] = False  # a table's columns of numbers may make up a row
     decodes_in_threads: ClassVar[bool] = False
     continuous: ClassVar[bool] = True  # the model's input has a gradient
     few_tokens: ClassVar[bool] = False  # so that `fit` can afford to keep their states

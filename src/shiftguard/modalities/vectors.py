@@ -17,6 +17,7 @@ _CPU_PIXELS = 8 * 3 * 224 * 224
 
 class Vectors(Modality, tag="vectors"):
     plural, unit, shifts = "tensors", "pixels", NAMES
+    numeric: ClassVar[bool] = True
     columns: ClassVar[tuple[str, ...]] = ("image", "text")
 
     def decode(self, item: Any) -> Any:

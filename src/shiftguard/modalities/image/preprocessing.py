@@ -16,7 +16,7 @@ from shiftguard.modalities.vectors import Vectors
 
 
 class Images(Vectors):
-    plural, columns, decodes_in_threads = "images", ("image",), True
+    plural, columns, numeric, decodes_in_threads = "images", ("image",), False, True
 
     def decode(self, item: Any) -> Any:
         return self.transform(decode(item))

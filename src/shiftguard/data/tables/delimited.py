@@ -1,0 +1,75 @@
+"""CSV and TSV files."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import dropwhile, islice
+from pathlib import Path
+
+from shiftguard.data.columns import Columns
+from shiftguard.data.options import Data
+from shiftguard.data.tables.headers import TOP_LINES, Header, find_header, width
+from shiftguard.data.tables.lines import Records, read_lines
+from shiftguard.data.tables.quotes import AS_CHARACTERS, without_merged_rows
+from shiftguard.errors import ShiftguardError
+
+_NO_SEPARATOR = "\x1f"  # for one column, where a comma is part of the text
+_SEPARATORS = (_NO_SEPARATOR, ",", ";", "\t", "|")
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**26))
+
+
+def records(path: Path, columns: Columns, options: Data) -> Records:
+    top = list(islice(read_lines(path, options), TOP_LINES))
+    grids = {}
+    for separator in _SEPARATORS:
+        rows = list(_rows(top, separator, options, None))
+        whole = rows[:-1] if len(top) == TOP_LINES and len(rows) > 1 else rows  # it may be cut
+        grids[separator] = {line: cells for line, cells in whole if width(cells)}
+    header = find_header(grids, columns, options, str(path))
+    yield from header.records(_body(path, header, options), str(path))
+
+
+def _body(path: Path, header: Header, options: Data) -> Iterator[tuple[int, list[str]]]:
+    start = max(header.line, 1)
+    lines = dropwhile(lambda x: x[0] < start, read_lines(path, options))
+    rows = _rows(lines, header.separator, options, path)
+    if header.line:
+        next(rows)
+    return without_merged_rows(rows, header, str(path)) if options.quotes is None else rows
+
+
+def _rows(
+    lines: Iterable[tuple[int, str]], separator: str, options: Data, strict: Path | None
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line that it starts on. `strict` names a file whose quoting must hold."""
+    numbers: list[int] = []
+    bare = separator in ("\t", _NO_SEPARATOR) and options.quotes is None
+    protect = _protect_leading_quotes(separator) if bare else str
+
+    def texts() -> Iterator[str]:
+        for number, text in lines:
+            numbers.append(number)
+            yield protect(text) if '"' in text else text
+
+    quotes = None if options.quotes is False else '"'
+    try:
+        for cells in csv.reader(
+            texts(), delimiter=separator, quotechar=quotes, strict=bool(strict)
+        ):
+            yield numbers[0], cells
+            numbers.clear()
+    except csv.Error as error:
+        if strict:
+            raise ShiftguardError(
+                f"{strict}, line {numbers[0]}, has broken quoting ({error}). Put the cell in "
+                f'quotes, and write each quote inside it as "". {AS_CHARACTERS}'
+            ) from error
+
+
+def _protect_leading_quotes(separator: str) -> Callable[[str], str]:
+    """Without commas to escape, people type `"Great" film` with no quoting around it."""
+    bare = re.compile(
+        rf'(?<![^{separator}])"[^"{separator}]+"[^"{separator}\r\n][^{separator}\r\n]*'
+    )
+    return lambda line: bare.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line)

@@ -1,0 +1,49 @@
+"""Parquet files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shiftguard.data.batch import Row, Source
+from shiftguard.data.class_names import Names, named
+from shiftguard.data.columns import Columns
+from shiftguard.errors import ShiftguardError, first_line
+
+
+def open_parquet(path: Path, columns: Columns) -> Source:
+    with _opened(path) as file:
+        layout = columns.find(file.schema_arrow.names, str(path))
+        names = _class_names(file.schema_arrow, layout.fields.get("label"))
+        size = file.metadata.num_rows
+
+    def rows() -> Iterator[Row]:
+        with _opened(path) as file:
+            blocks = file.iter_batches(256, columns=layout.used, use_threads=False)
+            records = (record for block in blocks for record in block.to_pylist())
+            for number, record in enumerate(records, 1):
+                yield named(layout.row(record, f"{path}:{number}", path.parent), names)
+
+    return Source.of_rows(str(path), size, rows)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise ShiftguardError(f"{path} is not readable Parquet: {first_line(error)}") from error
+
+
+def _class_names(schema: pa.Schema, column: str | None) -> Names:
+    """Hugging Face keeps a `ClassLabel`'s names in the schema."""
+    try:
+        return list(
+            json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+        )
+    except (TypeError, KeyError, ValueError):
+        return None
