@@ -11,16 +11,28 @@ import onnxruntime
 import pytest
 import tokenizers
 import torch
+from loading.zoo import build
 from torch import nn
 from torchvision import transforms
 
 import shiftguard as sg
 from shiftguard.detectors import Fold, GradPCA
 
-from helpers import Setting, as_picture, blobs, image_model, images, picture_transform, texts
+from helpers import (
+    Setting,
+    as_picture,
+    blobs,
+    image_model,
+    images,
+    picture_transform,
+    texts,
+    tokenizer,
+)
 
 WORDS = " ".join(texts(9)[0]).split()
 AROUND_THE_WINDOW = [" ".join(WORDS[:count]) for count in (1, 13, 14, 15, 16, 28, 29, 30, 50)]
+MANUAL = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall("```py\n(.*?)```", MANUAL, re.S)
 
 
 class Exported:
@@ -110,8 +122,7 @@ def test_the_manuals_example_needs_no_torch_and_a_bad_row_is_flagged(tmp_path):
     guard = sg.Guard(image_model(), preprocess=transforms.Compose(steps)).fit(pictures)
     exported = Exported(guard, tmp_path)
     pictures[0].resize((37, 24)).save(photo := tmp_path / "photo.jpg")
-    manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
-    example = re.search("```py\n(.*?)```", manual, re.S)[1]
+    example = EXAMPLES[0]
     script = f"import sys; sys.modules['torch'] = None\n{example}print(score[0])"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     (name, _, unknown, score), verdict = printed.split(), guard(photo)
@@ -126,6 +137,47 @@ def test_the_manuals_example_needs_no_torch_and_a_bad_row_is_flagged(tmp_path):
     assert found["unknown"][2] and found["p_value"][2] == 0
     for place in (sys.prefix, str(Path(sg.__file__).parent)):
         assert place.encode() not in exported.path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "size"),
+    [
+        ("cnn", [transforms.Resize(19)], (37, 24)),
+        ("cnn", [], (37, 24)),
+        ("vit", [], (16, 16)),
+        ("cnn", [transforms.Resize((14, 20))], (37, 24)),
+        ("cnn", [transforms.CenterCrop((16, 18))], (37, 9)),
+    ],
+)
+def test_the_manuals_example_follows_any_recipe(kind, steps, size, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pictures = list(map(as_picture, images(100)[0]))
+    transform = transforms.Compose([*steps, *picture_transform().transforms[1:]])
+    guard = sg.Guard(image_model(kind), preprocess=transform, detector="energy").fit(pictures)
+    guard.export("guard.onnx")
+    pictures[0].resize(size).save("photo.jpg")
+    exec(EXAMPLES[0], found := {})
+    assert_agree(found, guard("photo.jpg"))
+
+
+@pytest.mark.parametrize(("kind", "added"), [("xlnet", []), ("bert", ["omega"])])
+def test_a_prefix_and_left_padding_are_exported(kind, added, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = tokenizer()
+    words.add_tokens(added)
+    guard = sg.Guard(build(kind), preprocess=words, prefix="alpha beta ").fit(texts(100)[0])
+    exported = Exported(guard, tmp_path)
+    assert exported.metadata["prefix"] == ("alpha beta " if added else "")
+    rows = [exported.metadata["prefix"] + row for row in AROUND_THE_WINDOW]
+    assert_agree(exported(rows), guard(AROUND_THE_WINDOW))
+    exec(EXAMPLES[1], found := {})
+    np.testing.assert_allclose(found["score"], guard(found["texts"]).score, rtol=2e-3)
+
+
+def test_a_model_that_cannot_be_padded_is_refused(tmp_path):
+    guard = sg.Guard(build("fnet"), preprocess=tokenizer()).fit(texts(100)[0])
+    with pytest.raises(sg.UnsoundError, match="padded"):
+        guard.export(tmp_path / "guard.onnx")
 
 
 @pytest.mark.parametrize("adapter", ["neo", "neo-continual"])

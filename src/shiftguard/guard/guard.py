@@ -53,6 +53,8 @@ class Guard:
         head: The path of the layer that gives the logits, or "probe" to learn a new head.
         preprocess: A transform from a PIL image to a tensor, torchvision weights, a tokenizer,
             or a function from a list of texts to tensors. Hub models bring their own.
+        prefix: What to put before each text, such as e5's "query: ". By default, the model's own
+            prompt, if sentence-transformers declares one.
         classes: The class names, for a model that has none.
         task: "multi-label" or "regression", for a module whose outputs are no single choice.
         device: By default a GPU for a model by name, and a module's own device.
@@ -74,6 +76,7 @@ class Guard:
         certainty: float = 0.9,
         head: str | None = None,
         preprocess: Any = None,
+        prefix: str | None = None,
         classes: Sequence[str] | None = None,
         task: Task | None = None,
         device: DeviceLike = None,
@@ -92,6 +95,7 @@ class Guard:
             model,
             head=head,
             preprocess=preprocess,
+            prefix=prefix,
             classes=classes,
             task=task,
             device=device,
@@ -249,7 +253,7 @@ class Guard:
         self.model.require_unchanged()
         with self._lock:
             fitted = replace(self.fitted, stream_name=self.stream_name)
-            saved = SavedGuard(ModelRecord.of(self.model), fitted, self.state)
+            saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, self.state)
             saving.write(Path(folder), saved)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -328,7 +332,7 @@ def load(
     """
     with plain_tensors():
         saved = saving.read(Path(folder), SavedGuard)
-        tapped = saved.model.restore(model, preprocess, device)
+        tapped = saved.model.restore(Path(folder), model, preprocess, device)
         guard = Guard.__new__(Guard)
         guard.__setstate__((tapped, saved.fitted.to(tapped.device), saved.stream.to(tapped.device)))
     return guard

@@ -1,22 +1,18 @@
 """Copies of a model that share its weights."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from shiftguard.errors import ShiftguardError, first_line, require
+from shiftguard.errors import ShiftguardError, first_line
 
 
 def structural_copy(module: nn.Module) -> nn.Module:
     """New modules around the same storage, in eval mode and without gradients."""
-    require(
-        not isinstance(module, torch.jit.ScriptModule),
-        "A TorchScript model hides its layers. Pass the nn.Module that it was made from.",
-    )
     shared: dict[int, Any] = {}
     for tensor in _tensors(module):
         alias = tensor.clone() if tensor.is_inference() else tensor.detach()
@@ -39,9 +35,22 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def fingerprint(module: nn.Module) -> str:
-    """A digest of the weights' values, whatever their names and device."""
+    """A digest of the weights' values in their order, whatever their names and device."""
     digest = xxhash.xxh3_128()
-    for tensor in module.state_dict().values():
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    for data in stored(module.state_dict()):
+        digest.update(data)
     return digest.hexdigest()
+
+
+def stored(value: Any) -> Iterator[memoryview]:
+    """The bytes of each tensor. Quantised ones lie in tuples, packed objects or subclasses."""
+    if isinstance(value, torch.ScriptObject):
+        yield from stored(value.__getstate__())
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from stored(item)
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from stored([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif isinstance(value, Tensor):
+        plain = value.dequantize() if value.is_quantized else value.to_dense()
+        yield plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

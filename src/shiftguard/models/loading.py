@@ -1,25 +1,29 @@
 """From the user's `model` and `preprocess` arguments to a tapped model."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from shiftguard.core import plain_tensors
 from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality, Vectors
-from shiftguard.modalities.image.preprocessing import ImageFunction, ImageRecipe, as_recipe
-from shiftguard.modalities.text.tokenizer import TextFunction, as_tokenizer
-from shiftguard.models import hub
+from shiftguard.modalities.image.preprocessing import ImageRecipe
+from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
+from shiftguard.models import hub, sentences, texts
 from shiftguard.models.accelerate.quick_linear import quicken
+from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy
+from shiftguard.models.precision import cast
+from shiftguard.models.preprocessing import given_preprocessing, own_preprocessing
+from shiftguard.models.repository import Repository
+from shiftguard.models.sentences import SentenceModel
+from shiftguard.models.support import require_module, require_supported
 from shiftguard.models.tapped import TappedModel
 
 ModelLike = str | os.PathLike[str] | nn.Module
@@ -27,17 +31,44 @@ DeviceLike = str | torch.device | None
 Precision = Literal["float32", "bfloat16", "float16"]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """How a module was loaded. Our copy of it carries this, so that a saved guard can repeat it."""
+
+    revision: str | None = None
+    base_revision: str | None = None  # under an adapter
+    casts_all: bool = False  # as `precision` did in format 1
+
+    @staticmethod
+    def of(module: nn.Module) -> "Origin":
+        return getattr(module, "shiftguard_origin", Origin())
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Our copy of a model, and what came with it."""
+
+    module: nn.Module
+    repositories: tuple[Repository, ...] = ()  # of a model by name
+    tokenizer: Any = None  # this and `sentence` come with an object of sentence-transformers
+    sentence: SentenceModel | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.repositories[0].name if self.repositories else None
+
+
 def load_model(
     model: ModelLike,
     *,
     head: str | None = None,
     preprocess: Any = None,
+    prefix: str | None = None,
     classes: Sequence[str] | None = None,
     task: Task | None = None,
     device: DeviceLike = None,
     precision: str | None = None,
     fast_decoding: bool = False,
-    find_preprocessing: bool = True,
 ) -> TappedModel:
     """A model by name goes to the GPU if there is one; a module stays where it is."""
     require(task in (None, *get_args(Task)), f"task must be one of {get_args(Task)}, not {task!r}.")
@@ -45,77 +76,116 @@ def load_model(
         precision in (None, *get_args(Precision)),
         f"precision must be one of {get_args(Precision)}, not {precision!r}.",
     )
-    with plain_tensors():
-        name = None
-        if isinstance(model, str | os.PathLike):
-            name = str(Path(model).resolve() if Path(model).is_dir() else model)
-            model = hub.download(name)
-            device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        require(
-            isinstance(model, nn.Module),
-            f"model is a {type(model).__name__}. Pass a hub name, a folder or an nn.Module.",
-        )
-        module = quicken(_moved(structural_copy(_unwrapped(model)), device))
-        if precision:
-            module.to(getattr(torch, precision))
-    described: dict[str, Any] = hub.describe(module) | {"precision": precision}
+    require(isinstance(prefix, str | None), f"prefix must be a text, not {prefix!r}.")
+    opened = open_model(model, device, precision, Origin())
+    module = opened.module
+    inner = hub.without_adapter(module)
+    require_supported(type(inner), getattr(inner, "config", None), type(inner).__name__)
+    sentence = opened.sentence or _sentence_model(opened)
+    described: dict[str, Any] = hub.describe(module, sentence.pooling) | {"precision": precision}
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
         classes, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
     if classes is not None:
         described["class_names"] = list(map(str, classes))
     if task is not None:
         described["task"] = task
-    if preprocess is not None:
-        preprocess = _preprocess(preprocess, module)
-    elif find_preprocessing:
-        preprocess = hub.own_preprocessing(module)
+    modality: Any = _modality(opened, preprocess, sentence, described.get("entry", ""), prefix)
+    if isinstance(modality, Tokenizer) and sentence.pooling and not sentence.pools_prompt:
+        sentence.pooling.skip = texts.prompt_tokens(modality)
     if fast_decoding:
         require(
-            isinstance(preprocess, ImageRecipe),
+            isinstance(modality, ImageRecipe),
             "fast_decoding needs a known input size, as timm's and torchvision's preprocessing "
             "has. Leave it out for this model.",
         )
-        preprocess = replace(preprocess, draft=True)
-    tapped = TappedModel(module, name, preprocess or Vectors(), **described)
+        modality = replace(modality, draft=True)
+    tapped = TappedModel(module, opened.name, modality, **described)
+    if tapped.pooling:
+        tapped.pooling.to(tapped.device)
     return tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def open_model(
+    model: Any, device: DeviceLike, precision: str | None, origin: Origin, as_encoder: bool = False
+) -> Opened:
+    """At the revisions of `origin`, where it has any."""
+    repositories: tuple[Repository, ...] = ()
+    tokenizer = sentence = None
+    with plain_tensors():
+        if isinstance(model, str | os.PathLike):
+            repository = Repository.open(model, origin.revision)
+            model, repositories = load_checkpoint(repository, as_encoder, origin.base_revision)
+            device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        model = _unwrapped(model)
+        if sentences.is_sentence_model(model):
+            model, tokenizer, sentence = sentences.from_object(model)
+        module: Any = quicken(_moved(structural_copy(model), device))
+        if precision and origin.casts_all:
+            module.to(getattr(torch, precision))
+        elif precision:
+            cast(module, getattr(torch, precision))
+    revision, base_revision, *_ = (*(x.revision for x in repositories), None, None)
+    module.shiftguard_origin = Origin(revision, base_revision, origin.casts_all)
+    return Opened(module, repositories, tokenizer, sentence)
+
+
+def _unwrapped(model: Any) -> Any:
+    require_module(model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    return _unwrapped(compiled) if (compiled := model._modules.get("_orig_mod")) else model
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
 
 
 def _moved(module: nn.Module, device: DeviceLike) -> nn.Module:
     try:
         return module if device is None else module.to(device)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, AssertionError) as error:
         raise ShiftguardError(
             f'Cannot use the device {device!r}: {first_line(error)} Pass device="cpu".'
         ) from error
 
 
-def _preprocess(given: Any, module: nn.Module) -> Modality:
-    if isinstance(given, Modality):
-        return given
-    if hasattr(given, "model_max_length"):
-        return as_tokenizer(given, getattr(module, "config", None))
-    if type(given).__module__.startswith("transformers.") and hasattr(given, "to_json_string"):
-        return hub.as_processor(given)
-    require(callable(given), "preprocess must be a function, a transform or a tokenizer.")
-    if recipe := as_recipe(given):
-        return recipe
-    failures = []
-    for kind, sample in ((ImageFunction, Image.new("RGB", (256, 256))), (TextFunction, ["a"])):
-        try:
-            result = given(sample)
-        except Exception as error:
-            failures.append(first_line(error))
-            continue
-        if isinstance(result, Tensor | np.ndarray | Mapping):
-            return kind(given)
-        failures.append(f"it returns a {type(result).__name__}")
-    raise ShiftguardError(
-        f"preprocess must turn an RGB PIL image ({failures[0]}) or a list of texts "
-        f"({failures[1]}) into tensors."
+def _repositories(opened: Opened) -> tuple[Repository, ...]:
+    """A module of transformers remembers where it was loaded from."""
+    if opened.repositories or not hub.is_transformer(opened.module):
+        return opened.repositories
+    found = Repository.if_any(getattr(opened.module, "name_or_path", ""))
+    return (found,) if found else ()
+
+
+def _sentence_model(opened: Opened) -> SentenceModel:
+    module: Any = opened.module
+    if not hub.is_transformer(module) or module.main_input_name != "input_ids":
+        return SentenceModel()
+    if hub.classifies(module) and not Path(opened.name or "").is_absolute():
+        return SentenceModel()  # so the hub need not be asked
+    declared = map(sentences.from_repository, _repositories(opened))
+    return next((x for x in declared if x != SentenceModel()), SentenceModel())
+
+
+def _modality(
+    opened: Opened, preprocess: Any, sentence: SentenceModel, entry: str, prefix: str | None
+) -> Modality:
+    module, given = opened.module, opened.tokenizer if preprocess is None else preprocess
+    if given is None:
+        modality = own_preprocessing(module, _repositories(opened), sentence) or Vectors()
+    else:
+        modality = given_preprocessing(given, module, sentence)
+    if not isinstance(modality, Tokenizer | TextFunction):
+        require(
+            not prefix,
+            "prefix is put before texts, and this model has no tokenizer. Leave it out, or pass "
+            "the tokenizer as preprocess=.",
+        )
+        return modality
+    modality = replace(
+        modality, prefix=(modality.prefix or sentence.prompt) if prefix is None else prefix
     )
+    if isinstance(modality, TextFunction):
+        return modality
+    texts.allow_batches(module, modality)
+    with plain_tensors():
+        return replace(modality, padding=texts.harmless_padding(module, entry, modality))

@@ -1,16 +1,27 @@
 """What a saved guard remembers of its model: everything but the weights."""
 
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from shiftguard.core import Head
+from shiftguard.core.digests import digest
 from shiftguard.core.head import Task
-from shiftguard.errors import require
-from shiftguard.modalities import Modality
-from shiftguard.models.copies import fingerprint
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.modalities import Modality, Vectors
+from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
+from shiftguard.models import texts
+from shiftguard.models.checkpoints import UNUSED_BY_ENCODERS
+from shiftguard.models.fingerprints import Digests, differing, matches_format_1, weight_digests
 from shiftguard.models.heads import HeadSite
-from shiftguard.models.loading import DeviceLike, ModelLike, load_model
+from shiftguard.models.loading import DeviceLike, ModelLike, Opened, Origin, open_model
 from shiftguard.models.pooling import Pooling
+from shiftguard.models.preprocessing import given_preprocessing
+from shiftguard.models.sentences import SentenceModel
 from shiftguard.models.tapped import TappedModel
+from shiftguard.models.witness import Witness, agree, witness
 from shiftguard.parts import Part
 
 _RESTORED = (
@@ -20,7 +31,7 @@ _RESTORED = (
 
 
 class ModelRecord(Part, tag="model"):
-    fingerprint: str
+    fingerprint: Digests | str  # format 1 has one for all the weights
     name: str | None
     preprocess: Modality | None
     site: HeadSite | None
@@ -33,36 +44,127 @@ class ModelRecord(Part, tag="model"):
     probe: Head | None
     signature: dict[str, Any] | None
     precision: str | None
+    casts_all: bool = True
+    revision: str | None = None
+    base_revision: str | None = None
+    relative_path: str | None = None  # of a model's folder, from the guard's
+    witness: Witness | None = None  # this and `prefix` stand for a function of the user's
+    prefix: str = ""
 
     @classmethod
-    def of(cls, model: TappedModel) -> Self:
-        preprocess = None if model.modality.user_code else model.modality
-        restored = {name: getattr(model, name) for name in _RESTORED}
-        return cls(fingerprint(model.module), model.name, preprocess, model.site, **restored)
+    def of(cls, model: TappedModel, folder: Path | None = None) -> Self:
+        """`folder` is where the guard is to be saved."""
+        modality, restored = model.modality, {name: getattr(model, name) for name in _RESTORED}
+        preprocess = None if modality.user_code else modality
+        record = cls({}, model.name, preprocess, model.site, **restored)
+        record = replace(record, **vars(Origin.of(model.module)))
+        record.fingerprint = weight_digests(model.module, record._is_unused)
+        if modality.user_code:
+            record.witness, record.prefix = witness(modality), getattr(modality, "prefix", "")
+        if folder and model.name and Path(model.name).is_absolute():
+            with suppress(ValueError):  # on another drive
+                record.relative_path = Path(
+                    os.path.relpath(model.name, folder.resolve())
+                ).as_posix()
+        return record
 
-    def restore(self, model: ModelLike | None, preprocess: Any, device: DeviceLike) -> TappedModel:
-        model = self.name if model is None else model
-        require(
-            model is not None,
-            "This guard was made from a module of your own. Pass it again: "
-            "sg.load(folder, model=module), or --model package.module:function.",
-        )
-        assert model is not None
-        preprocess = self.preprocess if preprocess is None else preprocess
-        tapped = load_model(
-            model,
-            preprocess=preprocess,
-            device=device,
-            precision=self.precision,
-            find_preprocessing=False,
-        )
-        require(
-            fingerprint(tapped.module) == self.fingerprint,
-            "The model's weights, or their precision, differ from those that the guard was fitted "
-            "with. Pass the original as model=, or fit again.",
-        )
+    def restore(
+        self, folder: Path, model: ModelLike | None, preprocess: Any, device: DeviceLike
+    ) -> TappedModel:
+        """The guard's model, from where it now is if not `model`, and checked."""
+        *nearby, last = self._places(folder) if model is None else [model]
+        opened = None
+        for place in nearby:
+            with suppress(ShiftguardError):
+                opened = opened or self._opened(place, device)
+        opened = opened or self._opened(last, device)
+        modality = self._modality(opened, preprocess)
+        tapped = TappedModel(opened.module, opened.name, modality)
         self.to(tapped.device)
         for name in _RESTORED:
             setattr(tapped, name, getattr(self, name))
         tapped.attach(self.site)
         return tapped
+
+    def _places(self, folder: Path) -> list[str | Path]:
+        if self.name is None:
+            raise ShiftguardError(
+                "This guard was made from a module of your own. Pass it again: "
+                "sg.load(folder, model=module), or --model package.module:function."
+            )
+        saved, folder = Path(self.name), folder.resolve()
+        if not (saved.is_absolute() or self.relative_path):
+            return [self.name]
+        moved = [folder / self.relative_path] if self.relative_path else []
+        places = (*moved, saved, folder.parent / saved.name, folder / saved.name)
+        found = list(dict.fromkeys(x.resolve() for x in places if x.is_dir()))
+        require(
+            found,
+            f"The guard's model was in {self.name}, and is neither there nor beside the guard. "
+            "Pass its folder: sg.load(folder, model=...), or --model.",
+        )
+        return [*found]
+
+    def _opened(self, model: ModelLike, device: DeviceLike) -> Opened:
+        origin = Origin(casts_all=self.casts_all)
+        if isinstance(model, str) and model == self.name:
+            origin = Origin(self.revision, self.base_revision, self.casts_all)
+        opened = open_model(model, device, self.precision, origin, as_encoder=bool(self.pooling))
+        module, which = opened.module, ""
+        if isinstance(self.fingerprint, str):
+            same = matches_format_1(module, self.fingerprint)
+        else:
+            names = differing(module, weight_digests(module, self._is_unused), self.fingerprint)
+            same, which = not names, f" ({', '.join(names[:2])}{', ...' if names[2:] else ''})"
+        require(
+            same,
+            f"The model's weights, or their precision, differ from those that the guard was fitted "
+            f"with{which}. Pass the original as model=, or fit again.",
+        )
+        if opened.sentence and opened.sentence.pooling and self.pooling:
+            require(
+                digest(opened.sentence.pooling) == digest(replace(self.pooling, skip=0)),
+                "The model's pooling, or the layers after it, differ from those that the guard was "
+                "fitted with. Pass the original as model=, or fit again.",
+            )
+        return opened
+
+    def _is_unused(self, name: str) -> bool:
+        is_replaced = ".original_module." in name  # by the copy that PEFT has trained
+        encodes = self.pooling and not self.site
+        return is_replaced or bool(encodes and UNUSED_BY_ENCODERS.search(name))
+
+    def _modality(self, opened: Opened, given: Any) -> Modality:
+        saved = self.preprocess
+        if isinstance(saved, Tokenizer):
+            # Format 1 could hold a window that the model fails on.
+            limit = texts.position_limit(opened.module) or saved.window
+            saved = replace(saved, window=min(saved.window, limit))
+            texts.allow_batches(opened.module, saved)
+        if given is None:
+            return saved or Vectors()
+        given = given.transforms() if hasattr(given, "meta") else given
+        # An encoder's files may have set another window than its tokenizer has.
+        window = getattr(saved, "window", None) if self.pooling else None
+        sentence = opened.sentence or SentenceModel(window=window)
+        modality = given_preprocessing(given, opened.module, sentence)
+        if isinstance(modality, Tokenizer | TextFunction):
+            modality = replace(modality, prefix=getattr(saved, "prefix", self.prefix))
+        if type(saved) is Vectors or not (saved or self.witness):  # nothing to compare it with
+            return modality
+        require(
+            _alike(saved, modality) if saved else agree(self.witness or [], witness(modality)),
+            "preprocess gives other tensors than the one that the guard was fitted with. "
+            + ("Leave it out, since the guard holds its own" if saved else "Pass the original")
+            + ", or fit again.",
+        )
+        return saved or modality
+
+
+def _alike(saved: Modality, given: Modality) -> bool:
+    if isinstance(saved, Tokenizer) and isinstance(given, Tokenizer):
+        if saved.backend.get_vocab() != given.backend.get_vocab():
+            return False
+        same = {name: getattr(saved, name) for name in ("padding", "pad_id", "token_types")}
+        given = replace(given, **same)
+    return agree(witness(saved), witness(given))

@@ -4,7 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from shiftguard.guard.export.graph import Graph
 from shiftguard.guard.export.metadata import metadata
 from shiftguard.guard.export.samples import sample
 from shiftguard.guard.fitted import Fitted
+from shiftguard.modalities.image.preprocessing import ImageRecipe
+from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
 
 with extra("onnx"):
@@ -38,18 +40,27 @@ def export(model: TappedModel, fitted: Fitted, adapter: Adapter | None, path: Pa
     # The check feeds the adapter, so it gets a copy. Half precision has few kernels on a CPU.
     fitted = replace(copy.deepcopy(fitted).to("cpu"), projection=None)
     adapter = adapter and copy.deepcopy(adapter).to("cpu")
-    model = replace(model, probe=copy.deepcopy(model.probe)).converted(
+    pooling = model.pooling and copy.deepcopy(model.pooling).to("cpu")
+    model = replace(model, probe=copy.deepcopy(model.probe), pooling=pooling).converted(
         lambda x: widen(x.cpu()) if x.is_floating_point() else x.cpu()
     )
     model(sample(model, rows=3).for_guard, fitted.needs(model))
     if adapter:
         adapter.bind(model)
     graph = Graph(model, fitted, adapter, sample(model, rows=3, long=True).for_graph)
+    recipe = model.modality
+    if isinstance(recipe, ImageRecipe) and not recipe.crop and len(recipe.resize or ()) < 2:
+        with suppress(ShiftguardError):  # the model takes only the size that it was fitted on
+            return _write(graph, path, any_size=True)
+    return _write(graph, path, any_size=False)
+
+
+def _write(graph: Graph, path: Path, any_size: bool) -> None:
     with replacing(path) as partial, _naming_failures(graph):
-        exported = _convert(graph)
+        exported = _convert(graph, any_size)
         exported.metadata_props.update(metadata(graph))
         ir.save(exported, partial, format="protobuf")
-        require_agreement(partial, graph)
+        require_agreement(partial, graph, any_size)
 
 
 def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | None) -> None:
@@ -65,6 +76,11 @@ def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | N
             "adapter, or use `shiftguard serve`."
         )
     require(detector or adapter, "This guard has no detector and no adapter. Fit it with one.")
+    if isinstance(model.modality, Tokenizer) and model.modality.padding == "none":
+        raise UnsoundError(
+            f"{model.title} answers differently when a text is padded, and an ONNX graph pads its "
+            "texts to one length. Use `shiftguard serve`."
+        )
     used = model.module.get_submodule(model.entry).parameters()
     size = sum(x.numel() * max(4, x.element_size()) for x in used)
     require(
@@ -74,14 +90,14 @@ def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | N
     )
 
 
-def _convert(graph: Graph) -> ir.Model:
+def _convert(graph: Graph, any_size: bool) -> ir.Model:
     with _quiet():
         program = torch.onnx.export(
             graph,
             graph.arguments(),
             input_names=graph.input_names,
             output_names=graph.output_names,
-            dynamic_shapes=(graph.dynamic_axes(),),
+            dynamic_shapes=(graph.dynamic_axes(any_size),),
             opset_version=OPSET,
             verbose=False,
         )

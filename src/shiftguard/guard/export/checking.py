@@ -18,14 +18,14 @@ BATCH_SIZES = (1, 2, 16)
 TOLERANCE = 2e-3
 
 
-def require_agreement(path: Path, graph: Graph) -> None:
+def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     fitted = graph.fitted
     for rows in BATCH_SIZES:
-        inputs = sample(graph.model, rows, long=rows == 2)
+        inputs = sample(graph.model, rows, long=rows == 2, larger=rows % 7 if any_size else 0)
         arguments = zip(graph.input_names, graph.arguments(inputs.for_graph), strict=True)
         arrays = session.run(graph.output_names, {name: x.numpy() for name, x in arguments})
         found = dict(zip(graph.output_names, map(torch.tensor, arrays), strict=True))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shiftguard.adapters.base import Adapter, HeadAdapter, State
 from shiftguard.core import Inputs, Signals
-from shiftguard.guard.export.windows import Windows
+from shiftguard.guard.export.windows import cut
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.step import columns
 from shiftguard.modalities.text.tokenizer import Tokenizer
@@ -28,8 +28,8 @@ class Graph(nn.Module):
         self.network = model.module  # as a submodule, its weights keep their names
         self.model, self.fitted, self.example = model, fitted, example
         self.adapter = adapter if isinstance(adapter, HeadAdapter) else None
-        tokenizer = model.modality
-        self.windows = Windows.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
+        texts = model.modality
+        self.framing = (texts.frame, texts.pad_id) if isinstance(texts, Tokenizer) else None
         self.columns = [name for name in fitted.column_names(model) if name in OUTPUTS]
         self.input_names = [*["input"] * len(example.args), *example.kwargs]
         self.output_names = list(self.columns)
@@ -47,9 +47,10 @@ class Graph(nn.Module):
         inputs = self.example if inputs is None else inputs
         return (*inputs.args, *inputs.kwargs.values(), *([self.state()] if self.adapter else []))
 
-    def dynamic_axes(self) -> tuple[dict[int, Any] | None, ...]:
+    def dynamic_axes(self, any_size: bool) -> tuple[dict[int, Any] | None, ...]:
         tokens = self.example.mask is not None
         axes = {0: "batch", 1: "tokens"} if tokens else {0: "batch"}
+        axes |= {2: "height", 3: "width"} if any_size else {}
         return tuple(None if name == "state" else axes for name in self.input_names)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -57,7 +58,13 @@ class Graph(nn.Module):
         kwargs = dict(zip(self.example.kwargs, tensors[positional:], strict=False))
         inputs = Inputs(tensors[:positional], kwargs)
         usable, states = _usable(inputs), []
-        inputs = inputs if self.windows is None else self.windows.cut(inputs)
+        if self.framing:
+            inputs = cut(inputs, *self.framing)
+        if inputs.mask is not None and type(self.network).__name__.startswith("XLNet"):
+            # It takes `1.0 - mask`, which the exporter cannot convert for integers.
+            inputs = replace(
+                inputs, kwargs={**inputs.kwargs, "attention_mask": inputs.mask.float()}
+            )
         signals = self.model(inputs, self.fitted.needs(self.model))
         if self.adapter:
             signals, state = self._adapted(signals, tensors[-1], usable & signals.finite())

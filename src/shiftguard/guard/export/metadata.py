@@ -21,7 +21,9 @@ def metadata(graph: Graph) -> dict[str, str]:
         "preprocessing": _describe(model.modality),
     }
     if isinstance(model.modality, Tokenizer):
-        values["tokenizer"] = json.loads(whole_text_tokenizer(model.modality).to_str())
+        tokenizer, values["prefix"] = whole_text_tokenizer(model.modality)
+        values["tokenizer"] = json.loads(tokenizer.to_str())
+        values["encode_special_tokens"] = tokenizer.encode_special_tokens
     if fitted.detector and fitted.threshold:
         values |= {
             "detector": str(fitted.detector),
@@ -37,5 +39,5 @@ def metadata(graph: Graph) -> dict[str, str]:
 def _describe(preprocess: Modality) -> dict[str, Any] | None:
     if preprocess.user_code or not preprocess.fields():
         return None
-    names = [name for name in preprocess.fields() if name != "definition"]
+    names = [name for name in preprocess.fields() if name not in ("definition", "prefix")]
     return {"kind": type(preprocess).__name__} | {name: getattr(preprocess, name) for name in names}

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shiftguard.core import Inputs
 from shiftguard.errors import require
@@ -21,17 +22,22 @@ class Sample(NamedTuple):
     for_graph: Inputs
 
 
-def sample(model: TappedModel, rows: int, long: bool = False) -> Sample:
-    """Other `rows` give other values. With `long`, one text needs several windows."""
+def sample(model: TappedModel, rows: int, long: bool = False, larger: int = 0) -> Sample:
+    """Other `rows` give other values. With `long`, one text needs several windows.
+
+    An image is `larger` by that many pixels in height, and by more in width.
+    """
     random = torch.Generator().manual_seed(rows)
     if isinstance(model.modality, Tokenizer):
         return _texts(model.modality, rows, long, random)
     inputs = _tensors(model, rows, random)
+    if larger:
+        inputs = inputs.with_main(F.pad(inputs.main, (0, 9 * larger, 0, larger), value=1))
     return Sample(inputs, inputs)
 
 
 def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator) -> Sample:
-    whole = whole_text_tokenizer(tokenizer)
+    whole, prefix = whole_text_tokenizer(tokenizer)
     lengths = torch.randint(2, 12, (rows,), generator=random).tolist()
     if long and tokenizer.window <= _LONGEST_TRIED:
         lengths[0] = 3 * tokenizer.window // 2
@@ -39,7 +45,7 @@ def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator)
     texts = [f"a {whole.decode(ids.tolist())}" for ids in drawn]
     windows = tokenizer.collate(list(map(tokenizer.decode, texts)))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    encoded = whole.encode_batch(texts)
+    encoded = whole.encode_batch([prefix + text for text in texts])
     kwargs = {k: torch.tensor([getattr(x, fields[k]) for x in encoded]) for k in windows.kwargs}
     return Sample(windows, Inputs(kwargs=kwargs))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from shiftguard.core import Inputs, Ragged
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.modalities.base import Items, Modality, Shift, as_inputs
+from shiftguard.modalities.base import Items, Modality, Shift, as_inputs, is_ready
 from shiftguard.modalities.text.explanation import top_tokens
 from shiftguard.modalities.text.shifts import NAMES, TextShift
-from shiftguard.modalities.text.windows import by_length
+from shiftguard.modalities.text.windows import Frame, Padding, by_length
 
 MAX_CHARACTERS = 1_000_000
 
@@ -26,17 +27,17 @@ class Texts(Modality):
     reads_files, continuous, few_tokens = False, False, True
 
     def decode(self, item: Any) -> Any:
-        require(item is not None and item == item, "no text")
-        require(isinstance(item, str), f"expected a text, not {type(item).__name__}")
+        if not isinstance(item, str):
+            import pandas as pd
+
+            require(pd.isna(item) is not True, "no text")
+            raise ShiftguardError(f"expected a text, not {type(item).__name__}")
         require(item.strip(), "the text is empty")
         require(
             len(item) <= MAX_CHARACTERS,
             f"the text has {len(item):,} characters; the limit is {MAX_CHARACTERS:,}",
         )
         return item
-
-    def split(self, inputs: Inputs) -> tuple[list[Inputs], Tensor | None]:
-        return ([inputs], None) if inputs.windows is None else by_length(inputs)
 
     def shift(self, name: str, severity: int) -> Shift:
         return TextShift(name, severity)
@@ -66,40 +67,89 @@ class Texts(Modality):
 
 class Tokenizer(Texts, tag="tokenizer"):
     definition: bytes  # the JSON of the tokenizers library
-    window: int  # tokens, the special ones included
+    window: int  # tokens, the special ones and the prefix included
     pad_id: int
     token_types: bool
+    prefix: str = ""
+    padding: Padding = "right"
 
-    @cached_property
-    def _backend(self) -> Any:
+    def whole(self) -> Any:
+        """A tokenizer of the tokenizers library that neither cuts nor pads."""
         backend = tokenizers.Tokenizer.from_str(self.definition.decode())
         backend.no_padding()
-        backend.enable_truncation(self.window)
-        # A text that spells "[SEP]" or "</s>" is still only text.
-        backend.encode_special_tokens = True
+        backend.no_truncation()
+        if getattr(backend.model, "dropout", None):  # BPE's, which is for training
+            backend.model.dropout = None
+        # A text that spells "[SEP]" or "</s>" is still only text, unless the prefix needs them.
+        added = backend.get_added_tokens_decoder().values()
+        backend.encode_special_tokens = not any(
+            x.special for x in added if x.content in self.prefix
+        )
         return backend
 
+    @cached_property
+    def backend(self) -> Any:
+        return self.whole()
+
+    @cached_property
+    def frame(self) -> Frame:
+        words = f"a {self.backend.decode(range(min(300, self.backend.get_vocab_size())))}"
+        special = self.backend.encode(words).special_tokens_mask
+        # A space at the prefix's end becomes part of the text's first token.
+        prefix = self.backend.encode(self.prefix.rstrip(" "), add_special_tokens=False)
+        before, after = special.index(0) + len(prefix), special[::-1].index(0)
+        require(
+            before + after < self.window,
+            f"The prefix and the special tokens fill the model's window of {self.window} tokens. "
+            "Pass a shorter prefix.",
+        )
+        return Frame(self.window, before, after, self.padding == "left")
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_backend"}
+        return {name: value for name, value in vars(self).items() if name != "backend"}
 
     def decode(self, item: Any) -> Any:
-        text = super().decode(item)
+        (row,) = self._encoded([self._checked(item)])
+        if isinstance(row, ShiftguardError):
+            raise row
+        return row
+
+    def _decode_all(self, items: Sequence[Any]) -> list[Any]:
+        rows = [item if is_ready(item) else self._checked(item) for item in items]
+        return self._encoded(rows)
+
+    def _checked(self, item: Any) -> str | ShiftguardError:
         try:
-            encoding = self._backend.encode(text)
-        except (TypeError, UnicodeError) as error:
-            raise ShiftguardError("the text is not valid Unicode") from error
-        require(not all(encoding.special_tokens_mask), "the text has no tokens")
-        return (encoding, *encoding.overflowing)
+            text: str = self.prefix + super().decode(item)
+            text.encode()
+            return text
+        except UnicodeError:
+            return ShiftguardError("the text is not valid Unicode")
+        except ShiftguardError as error:
+            return error
+
+    def _encoded(self, rows: list[Any]) -> list[Any]:
+        """The texts among `rows` become encodings, in one call."""
+        texts = [row for row in rows if isinstance(row, str)]
+        repeated = self.frame.before + self.frame.after
+        encodings = (
+            encoding if len(encoding) > repeated else ShiftguardError("the text has no tokens")
+            for encoding in self.backend.encode_batch(texts)
+        )
+        return [next(encodings) if isinstance(row, str) else row for row in rows]
 
     def collate(self, rows: list[Any]) -> Inputs:
-        windows = [window for row in rows for window in row]
-        lengths = np.array([len(window) for window in windows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
+        frame, tokens = self.frame, np.array([len(row) for row in rows])
+        counts = -((frame.before + frame.after - tokens) // frame.room)
+        row = np.repeat(np.arange(len(rows)), counts)[:, None]
+        window = np.arange(len(row))[:, None] - (counts.cumsum() - counts)[row]
+        index, mask = frame.places(tokens[row], window, np.arange(min(tokens.max(), frame.size)))
+        index = (index + (tokens.cumsum() - tokens)[row])[mask]
 
         def padded(field: str, fill: int = 0) -> Tensor:
-            values = np.array([value for window in windows for value in getattr(window, field)])
+            values = np.array(list(chain.from_iterable(getattr(x, field) for x in rows)))
             table = np.full(mask.shape + values.shape[1:], fill, dtype=np.int64)
-            table[mask] = values
+            table[mask] = values[index]
             return torch.from_numpy(table)
 
         kwargs = {
@@ -108,8 +158,11 @@ class Tokenizer(Texts, tag="tokenizer"):
         }
         if self.token_types:
             kwargs["token_type_ids"] = padded("type_ids")
-        counts = torch.tensor([len(row) for row in rows])
-        return Inputs(kwargs=kwargs, windows=counts, offsets=padded("offsets"))
+        offsets = (padded("offsets") - len(self.prefix)).clamp_min(0)
+        return Inputs(kwargs=kwargs, windows=torch.from_numpy(counts), offsets=offsets)
+
+    def split(self, inputs: Inputs) -> tuple[list[Inputs], Tensor | None]:
+        return ([inputs], None) if inputs.windows is None else by_length(inputs, self.padding)
 
 
 class TextFunction(Texts):
@@ -117,27 +170,7 @@ class TextFunction(Texts):
 
     user_code = True
     function: Callable[[Any], Any]
+    prefix: str = ""
 
     def collate(self, rows: list[Any]) -> Inputs:
-        return as_inputs(self.function(rows))
-
-
-def as_tokenizer(tokenizer: Any, config: Any, window: int | None = None) -> Tokenizer:
-    """From a tokenizer of the transformers library, and its model's configuration."""
-    require(
-        hasattr(tokenizer, "backend_tokenizer"),
-        f"{type(tokenizer).__name__} is not backed by the tokenizers library. Pass preprocess=, "
-        "a function from a list of texts to the model's keyword arguments.",
-    )
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions and "roberta" in config.model_type:
-        positions -= 2  # its positions start after the padding index
-    # Tokenizers without a limit report an enormous one.
-    limits = [x for x in (window, tokenizer.model_max_length, positions) if x and 0 < x < 1e9]
-    pad_ids = (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, 0)
-    return Tokenizer(
-        tokenizer.backend_tokenizer.to_str().encode(),
-        min(limits, default=512),
-        next(pad_id for pad_id in pad_ids if pad_id is not None),
-        "token_type_ids" in tokenizer.model_input_names and hasattr(config, "type_vocab_size"),
-    )
+        return as_inputs(self.function([self.prefix + row for row in rows]))
