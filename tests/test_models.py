@@ -190,10 +190,11 @@ def test_other_heads_refuse_softmax_methods_and_keep_the_default(problem):
     assert verdict.label is None and verdict.logits.shape == (12, 4)
 
 
-def test_logits_from_two_heads_are_not_guessed_at():
-    model = timm.create_model("deit_tiny_distilled_patch16_224", depth=1)
-    with pytest.raises(sg.ShiftguardError, match="No single linear layer"):
-        judge(model, PICTURES)
+@pytest.mark.parametrize("head", [None, "head", "head_dist"])
+def test_logits_from_two_heads_are_the_models_own(head):
+    model = timm.create_model("deit_tiny_distilled_patch16_224", depth=1, img_size=32).eval()
+    x = torch.randn(4, 3, 32, 32)
+    assert_close(judge(model, x, head=head).logits, model(x))
 
 
 class Viewing(nn.Module):

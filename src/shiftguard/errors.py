@@ -12,6 +12,10 @@ class UnsoundError(ShiftguardError):
     """A method's assumptions do not hold for this model, data or stream."""
 
 
+class OutOfMemoryError(ShiftguardError):
+    """The device has no room for a pass of the model. The data is not at fault."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ShiftguardError(message)

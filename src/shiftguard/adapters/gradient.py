@@ -129,7 +129,7 @@ class GradientAdapter(BatchNormAdapter):
     kept: float = streaming(1.0)  # the recent share of rows that passed the filter
 
     def bind(self, model: TappedModel) -> None:
-        self.classes = model.softmax_head(self.name).classes
+        self.classes = model.softmax_classes(self.name)
         self.fork(model, trained_layers(model, self.trains, self.layers, self.name))
         groups = any(isinstance(layer, nn.GroupNorm) for layer in model.module.modules())
         self.convolutional = groups or bool(model.batch_norms)

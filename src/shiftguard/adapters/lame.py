@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from shiftguard.adapters.base import HeadAdapter, State
 from shiftguard.core import Signals
+from shiftguard.models import TappedModel
 from shiftguard.parts import Count
 
 
@@ -33,6 +34,9 @@ class Lame(HeadAdapter):
     name = "lame"
     affinity: Literal["neighbours", "rbf", "linear"] = "neighbours"
     neighbours: Count = 5
+
+    def bind(self, model: TappedModel) -> None:
+        model.softmax_classes(self.name)
 
     def answer(self, state: State, signals: Signals) -> Signals:
         finite = signals.finite()

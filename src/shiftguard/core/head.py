@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from shiftguard.parts import Part
 
-Task = Literal["classification", "multi-label", "regression"]
+Task = Literal["classification", "multi-label", "regression", "embedding"]
 
 
 class Head(Part, tag="head"):

@@ -50,7 +50,10 @@ class Reference:
     @property
     def classes(self) -> int:
         """One more than the largest label that can occur."""
-        return self.head.classes if self.head else int(self.labels.max()) + 1
+        if self.head:
+            return self.head.classes
+        logits = self.first.logits
+        return int(self.labels.max()) + 1 if logits is None else logits.shape[1]
 
     @property
     def first(self) -> Signals:

@@ -20,12 +20,15 @@ class Detector(Method):
     Attributes:
         needs_head: Whether it needs a linear head whose classes exclude each other. If so, a model
             without one is refused with an `UnsoundError`. Default true.
+        needs_weights: With `needs_head`, false says that the logits are enough, so that the head
+            need not be linear. Default true.
         extra_passes: Whether it runs the model again, so that `compare` tries it only on request.
             Default false.
     """
 
     role = "detector"
     needs_head: ClassVar[bool] = True
+    needs_weights: ClassVar[bool] = True
     extra_passes: ClassVar[bool] = False
 
     def check(self, model: TappedModel) -> None:
@@ -37,8 +40,10 @@ class Detector(Method):
         Raises:
             UnsoundError: The method's assumptions do not hold for this model.
         """
-        if self.needs_head:
+        if self.needs_head and self.needs_weights:
             model.softmax_head(self.name)
+        elif self.needs_head:
+            model.softmax_classes(self.name)
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
         """Names what the method wants in `Signals.extras`, such as token states or gradients.

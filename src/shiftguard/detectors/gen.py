@@ -23,6 +23,7 @@ class GEN(Detector):
     """
 
     name = "gen"
+    needs_weights = False
     gamma: Positive = 0.1
     top: Count = 100
 

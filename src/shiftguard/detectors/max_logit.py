@@ -18,6 +18,7 @@ class MaxLogit(Detector):
     """
 
     name = "max-logit"
+    needs_weights = False
 
     def forward(self, signals: Signals) -> Tensor:
         return -signals.z.amax(1)

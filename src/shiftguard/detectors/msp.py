@@ -25,6 +25,7 @@ class MSP(Detector):
     """
 
     name = "msp"
+    needs_weights = False
 
     def forward(self, signals: Signals) -> Tensor:
         return log_odds_against(signals.z)

@@ -30,6 +30,7 @@ class NNGuide(Detector):
     """
 
     name = "nnguide"
+    needs_weights = False
     k: Count | None = None
     bank_size: Count = 20_000
 

@@ -48,6 +48,7 @@ class ODIN(Detector):
     """
 
     name = "odin"
+    needs_weights = False
     extra_passes = True
     temperature: Positive = 1000.0
     epsilon: NonNegative = 0.006

@@ -12,7 +12,6 @@ from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.signals import spread
 from shiftguard.errors import require
 from shiftguard.guard.guard import Guard
-from shiftguard.models.heads import main_output
 from shiftguard.models.loading import ModelLike
 
 
@@ -64,7 +63,7 @@ class Adapted(nn.Module):
         model, logits = self.guard.model, signals.z.detach()
         if model.probe or model.site is None:
             return logits
-        own = main_output(signals.output)
+        own = model.site.result(signals.output)
         single = isinstance(own, Tensor) and 2 * own.numel() == logits.numel()  # read as [0, z]
         logits = model.site.as_output(logits[:, 1:] - logits[:, :1] if single else logits)
         require(

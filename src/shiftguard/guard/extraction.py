@@ -49,7 +49,7 @@ def extract(model: TappedModel, needs: Collection[Need], prepared: Prepared) -> 
     if prepared.inputs is None:
         return Extracted.of(prepared, None)
     model.trace(prepared.inputs)
-    possible = [need for need in needs if model.head or not need.uses_logits]
+    possible = [need for need in needs if model.logit_task or not need.uses_logits]
     return Extracted.of(prepared, model(prepared.inputs, possible))
 
 

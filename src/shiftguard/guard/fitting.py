@@ -24,7 +24,13 @@ from shiftguard.guard.extraction import (
     prepared_batches,
 )
 from shiftguard.guard.fitted import Fitted, RowCounts
-from shiftguard.guard.labelling import class_indices, completed, takes_labels, with_probe
+from shiftguard.guard.labelling import (
+    class_indices,
+    completed,
+    probe_labels,
+    takes_labels,
+    with_probe,
+)
 from shiftguard.guard.step import observe
 from shiftguard.models import Need, TappedModel
 
@@ -62,7 +68,7 @@ class Rows:
 def read_rows(model: TappedModel, job: Job) -> Rows:
     if job.held_out.size is not None:
         _require_enough(job, job.held_out.size)
-    model = model.with_probe(None, None) if model.probed else model
+    model = model.for_fitting()
     extraction, (held_out, train, outliers), spools = _extract(model, job)
 
     digests = extraction.digests
@@ -86,9 +92,9 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
         )
 
     store = extraction.store
-    if model.head is None:
-        classes = extraction.labels.own_classes(fitting)
-        model = with_probe(model, view(fitting, extraction.labels.own_indices(classes)), classes)
+    if model.logit_task is None:
+        classes, labels = probe_labels(model, extraction, fitting)
+        model = with_probe(model, view(fitting, labels), classes)
     _check(model, job.checked)
     if model.probe and any(need.uses_logits for need in job.needs):
         store = _extract_again(model, job, spools).store
@@ -150,15 +156,15 @@ def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], li
         ):
             first = not extraction.store
             extraction.add(extracted, labelled=role < 2 and takes_labels(model))
-            if first and model.head:
+            if first and model.logit_task:
                 _check(model, job.checked)
-            if first and model.own_head and model.classes:
+            if first and model.logit_task and model.classes:
                 extraction.labels.indices(model.classes)
             if len(needs) > len(job.needs) and isinstance(extracted.batch.items, Sequence):
                 size += sum(map(model.modality.size, extracted.batch.items))
             if size > _SMALL_CORPUS or len(extraction.labels.distinct.keys() - {None}) > 1:
                 needs[:] = job.needs
-            again = not model.head and any(need.uses_logits for need in job.needs)
+            again = not model.logit_task and any(need.uses_logits for need in job.needs)
             if again or (role == 0 and len(spool) < for_adapters):
                 spool.extend(compress(extracted.batch.rows(), (not x for x in extracted.errors)))
         positions.append(torch.arange(start, len(extraction.store)))

@@ -56,7 +56,8 @@ class Guard:
         prefix: What to put before each text, such as e5's "query: ". By default, the model's own
             prompt, if sentence-transformers declares one.
         classes: The class names, for a model that has none.
-        task: "multi-label" or "regression", for a module whose outputs are no single choice.
+        task: What a module's output is: "classification", "multi-label", "regression" or
+            "embedding". By default it is told from how the output is computed.
         device: By default a GPU for a model by name, and a module's own device.
         batch_size: Rows for each verdict of `stream`, and for each step of an adapter.
         precision: "bfloat16" or "float16" runs a copy of the weights in half precision.
@@ -101,7 +102,7 @@ class Guard:
             device=device,
             precision=precision,
             fast_decoding=fast_decoding,
-        )
+        ).with_own_words(classes, task)
         batch_size = batch_size or (_STREAM_BATCH if adapter else tapped.modality.batch_size)
         self.__setstate__((tapped, Fitted(promise, batch_size, detector), Stream(None, adapter)))
 
@@ -250,7 +251,7 @@ class Guard:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes everything but the model's weights, the state of the stream included."""
         self.require_fitted()
-        self.model.require_unchanged()
+        self.model.require_unchanged(exactly=True)
         with self._lock:
             fitted = replace(self.fitted, stream_name=self.stream_name)
             saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, self.state)
@@ -269,6 +270,7 @@ class Guard:
         from shiftguard.guard.export import export
 
         self.require_fitted()
+        self.model.require_unchanged(exactly=True)
         with self._lock, plain_tensors():
             export(self.model, self.fitted, self.adapter, Path(path))
 

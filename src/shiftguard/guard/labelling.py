@@ -6,22 +6,59 @@ import torch
 from torch import Tensor
 
 from shiftguard.core import Reference, progress
-from shiftguard.data.labels import UNLABELLED, require_better_than_chance
+from shiftguard.data.columns import canonical
+from shiftguard.data.labels import UNLABELLED, Labels, require_better_than_chance
 from shiftguard.errors import require
 from shiftguard.guard.extraction import Extraction
 from shiftguard.models import TappedModel
-from shiftguard.models.probe import fit_probe
+from shiftguard.models.probe import NamedProbe, fit_probe
 
 
 def takes_labels(model: TappedModel) -> bool:
-    return model.head is None or model.head.task == "classification"
+    return model.logit_task in (None, "classification")
+
+
+def probe_labels(
+    model: TappedModel, extraction: Extraction, rows: Tensor
+) -> tuple[list[str], Tensor]:
+    """The classes that a probe is to learn from `rows`, and every row's index into them."""
+    labels, classes = extraction.labels, model.class_names
+    if classes is None:
+        classes = labels.own_classes(rows)
+        return classes, labels.own_indices(classes)
+    require(
+        labels.present(),
+        f"classes= names {len(classes)} classes, but the model gives no logits for them and the "
+        "data has no labels to learn them from. Add labels, or leave classes= out.",
+    )
+    indices = _named_indices(labels, classes)
+    missing = [name for at, name in enumerate(classes) if not (indices[rows] == at).any()]
+    require(
+        not missing,
+        f"No fitting row has the class {next(iter(missing), '')!r} of classes=, so a probe cannot "
+        "learn it. Add rows of that class, or take it out of classes=.",
+    )
+    return classes, indices
+
+
+def _named_indices(labels: Labels, classes: list[str]) -> Tensor:
+    """A label with a name must be one of `classes`; one with only a number indexes them."""
+    known = set(map(canonical, classes))
+    for label in labels.present():
+        by_number = label.number is not None and label.name in (None, str(label.number))
+        require(
+            canonical(label) in known or (by_number and label.number in range(len(classes))),
+            f"The label {str(label)!r} is not one of classes= ({'; '.join(classes[:3])}; ...). "
+            "Name every class of the data there, or leave classes= out.",
+        )
+    return labels.indices(classes)
 
 
 def with_probe(model: TappedModel, data: Reference, classes: list[str]) -> TappedModel:
     if len(classes) < 2:
         require(
-            not model.probed or model.site is None,
-            f'head="probe" needs labels of two classes or more, and the data has {len(classes)}.',
+            not (model.class_names or (model.probed and model.site)),
+            f"A probe needs labels of two classes or more, and the data has {len(classes)}.",
         )
         return model
     labelled = data[data.labels != UNLABELLED]
@@ -31,14 +68,34 @@ def with_probe(model: TappedModel, data: Reference, classes: list[str]) -> Tappe
     turn = torch.arange(len(order)) - torch.searchsorted(ordered, ordered)
     rows = max(len(labelled.sample()), len(classes))
     sample = labelled[order[by_class][turn.argsort(stable=True)[:rows]].sort().values]
+    features = sample.map(lambda signals: signals.features)
+    if not (model.probed or model.pooling or model.task):
+        _require_embedding(features.cpu(), sample.labels, classes)
     with progress.task("Learning a probe"):
-        return model.with_probe(fit_probe(sample.map(lambda x: x.features), sample.labels), classes)
+        probe = fit_probe(features, sample.labels)
+    named = model.class_names is not None
+    return model.with_probe(NamedProbe(probe.weight, probe.bias) if named else probe, classes)
+
+
+def _require_embedding(outputs: Tensor, labels: Tensor, classes: list[str]) -> None:
+    """A bare module that ends as an encoder does may still be a classifier, and labels show it."""
+    columns = torch.tensor([int(x) if x.isdecimal() else -1 for x in classes])
+    right = (outputs.argmax(1) == columns[labels]).float()
+    recall = labels.bincount(right) / labels.bincount()
+    require(
+        outputs.shape[1] != len(classes) and recall.min() <= 0.5,
+        f"The model ends as an encoder does, but its {outputs.shape[1]} outputs fit the data's "
+        f'{len(classes)} classes as logits would. Pass task="classification" to take them as its '
+        'logits, or head="probe" to learn a head on them.',
+    )
 
 
 def class_indices(model: TappedModel, extraction: Extraction) -> Tensor:
     predictions = extraction.predictions
     if model.classes is None or not takes_labels(model):
         return torch.zeros_like(predictions)
+    if isinstance(model.probe, NamedProbe):
+        return _named_indices(extraction.labels, model.classes)
     if model.probe:
         return extraction.labels.own_indices(model.classes)
     labels = extraction.labels.indices(model.classes)

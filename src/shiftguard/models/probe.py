@@ -11,6 +11,10 @@ from shiftguard.core import Head
 _LENGTH = 10.0
 
 
+class NamedProbe(Head, tag="named-probe"):
+    """A probe of the classes that the user named, which a later fit keeps."""
+
+
 def fit_probe(features: Tensor, labels: Tensor) -> Head:
     """Logistic regression. Every class from 0 to the largest label must have a row."""
     from sklearn.exceptions import ConvergenceWarning

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shiftguard.core import Inputs
-from shiftguard.errors import ShiftguardError, first_line
+from shiftguard.errors import ShiftguardError
 from shiftguard.models.copies import structural_copy
+from shiftguard.models.failures import called
 
 
 class Call(NamedTuple):
@@ -78,14 +79,7 @@ class Taps:
     ) -> tuple[Any, Calls]:
         """The output of the submodule `entry`. A graph is kept from the `traced` layers on."""
         with self.recording(paths, traced) as (module, calls):
-            try:
-                return module.get_submodule(entry)(*inputs.args, **inputs.kwargs), calls
-            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-                raise ShiftguardError(
-                    f"The model failed on {str(inputs.main.dtype).removeprefix('torch.')} inputs "
-                    f"of shape {tuple(inputs.main.shape)}: {first_line(error)}. "
-                    "Check the data and the preprocessing."
-                ) from error
+            return called(module.get_submodule(entry), inputs), calls
 
 
 def submodule(module: nn.Module, path: str) -> nn.Module:

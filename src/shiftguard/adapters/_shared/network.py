@@ -32,7 +32,10 @@ def trained_layers(
     if scope in ("norms", "lower-norms"):
         paths = [path for path, layer in layers.items() if _is_norm(layer)]
     else:
-        spared = model.site.path if model.site and (scope == "backbone" or model.probe) else None
+        if scope == "backbone" and not model.head:
+            model.softmax_head(method)  # it would train a head that it cannot find
+        site = model.site if model.site and model.site.is_linear else None
+        spared = site.path if site and (scope == "backbone" or model.probe) else None
         paths = [path for path in layers if path != spared]
     if not paths:
         what = "normalisation layers" if "norms" in scope else "layers before the head"

@@ -39,7 +39,7 @@ class AutoAdapter(ForkAdapter):
     began: int | None = streaming()  # the row of the stream from which it first acted
 
     def bind(self, model: TappedModel) -> None:
-        model.softmax_head(self.name)
+        model.softmax_classes(self.name)
         has_norms = any(layer.running_var is not None for layer in model.batch_norms)
         self.network = LowerNorms(model) if has_norms else None
         if self.escalate:

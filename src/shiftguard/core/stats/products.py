@@ -23,6 +23,7 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         and all(map(_is_plain, (values, weight)))
         and not (weight.requires_grad or (bias is not None and bias.requires_grad))
         and not torch.is_autocast_enabled("cpu")
+        and not torch.overrides.has_torch_function((values,))  # a tracer must see `linear`
     )
     output: Tensor = (_Product.apply if quick else F.linear)(values, weight, bias)
     return output

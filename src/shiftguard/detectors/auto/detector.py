@@ -49,7 +49,7 @@ class AutoDetector(Detector):
     reasons: list[str] = fitted()  # what it chose, and why
 
     def wishes(self, model: TappedModel) -> tuple[Need, ...]:
-        if model.modality.few_tokens and model.head is None:
+        if model.modality.few_tokens and model.logit_task is None:
             with suppress(UnsoundError):
                 return APOOD().needs(model)
         return ()

@@ -11,6 +11,8 @@ from shiftguard.detectors.fold import Fold
 from shiftguard.detectors.gradpca.detector import GradPCA
 from shiftguard.detectors.knn import KNN
 from shiftguard.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus
+from shiftguard.detectors.max_logit import MaxLogit
+from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.react import ReAct
 from shiftguard.detectors.scale import Scale
 
@@ -41,16 +43,22 @@ def plan_for(data: Reference, fitting: Reference) -> Plan:
         (MahalanobisPlusPlus(), 2),
         (KNN(bank_size=_BANK), 1),
     ]
-    if data.head is None and APOOD().source.key in data.first.extras and len(fitting) >= _TEXTS:
+    logits = data.first.logits
+    if logits is None and APOOD().source.key in data.first.extras and len(fitting) >= _TEXTS:
         plan.add(1, (APOOD(), 2), (Mahalanobis(), 1))
         plan.reasons.append("The texts have no classes, so their tokens are judged too.")
         return plan
-    if data.head is None or data.head.task != "classification":
+    # Without a linear head, only the labels show whether the logits choose a class.
+    if not (
+        data.head.task == "classification"
+        if data.head
+        else logits is not None and data.labels.any()
+    ):
         plan.add(1, *distances)
         plan.reasons.append("There are no classes, so only distances to normal rows count.")
         return plan
 
-    classes, sizes = data.head.classes, data.labels.unique(return_counts=True)[1]
+    classes, sizes = data.classes, data.labels.unique(return_counts=True)[1]
     # The size of a typical row's class: a few stray predictions do not lower it.
     typical = int(sizes.repeat_interleave(sizes).median())
     covered = int((sizes >= max(2, typical / 10)).sum())
@@ -73,6 +81,11 @@ def plan_for(data: Reference, fitting: Reference) -> Plan:
         plan.reasons.append(f"A class has about {typical} rows, so head and distances count alike.")
     plan.leave_classes_out = head_share >= 0.5 and len(fitting.labels.unique()) >= 5
 
+    if data.head is None:
+        plan.add(1 - head_share, *distances)
+        plan.add(head_share, *_of_logits_alone(data))
+        plan.reasons.append("The head is not linear, so its logits count and not its weights.")
+        return plan
     several = len(fitting.labels.unique()) > 1
     if typical >= _ROWS_FOR_A_CLASS and several and classes < _MANY_CLASSES:
         distances.append((GradPCA(), 0.5))
@@ -88,3 +101,9 @@ def plan_for(data: Reference, fitting: Reference) -> Plan:
         f"{'signed' if signed else 'non-negative'}, which suits {shaped.name}."
     )
     return plan
+
+
+def _of_logits_alone(data: Reference) -> list[tuple[Detector, float]]:
+    """Logits that were read from probabilities have no level, only differences."""
+    levels = data.sample(64).map(lambda signals: signals.z.logsumexp(1))
+    return [(MSP(), 1)] if levels.abs().max() < 0.05 else [(MaxLogit(), 2), (MSP(), 1)]

@@ -33,11 +33,11 @@ class ValidationSplit:
 
     def with_classes_left_out(self) -> "ValidationSplit | None":
         """A quarter of the classes become the unknowns, and lose their rows of the head."""
-        head, present = self.fitting.linear_head(), self.fitting.labels.unique()
+        head, present = self.fitting.head, self.fitting.labels.unique()
         drawn = torch.randperm(len(present), generator=torch.Generator().manual_seed(0))
-        kept = ~torch.isin(torch.arange(head.classes), present[drawn[: len(present) // 4]])
-        weight, bias = (x[kept.to(x.device)] for x in (head.weight, head.bias))
-        smaller = Head(weight, bias, head.has_bias)
+        kept = ~torch.isin(torch.arange(self.fitting.classes), present[drawn[: len(present) // 4]])
+        columns = kept.to(self.fitting.device)
+        smaller = head and Head(head.weight[columns], head.bias[columns], head.has_bias)
         parts = (
             self.fitting[kept[self.fitting.labels]],
             self.known[kept[self.known.labels]],
@@ -50,7 +50,8 @@ class ValidationSplit:
             data = data.sample(_ASIDE_ROWS)
             features = data.map(lambda signals: signals.features)
             labels = (kept.cumsum(0) - 1).clamp_min(0)[data.labels]
-            return Reference.of(Signals(features, smaller(features)), labels, smaller)
+            logits = smaller(features) if smaller else data.map(lambda x: x.z[:, columns])
+            return Reference.of(Signals(features, logits), labels, smaller)
 
         return ValidationSplit(*map(under_smaller_head, parts))
 

@@ -1,5 +1,6 @@
 """A faster twin of a convolutional model, for passes that only read its head."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
@@ -10,32 +11,45 @@ from shiftguard.core import Inputs
 from shiftguard.errors import ShiftguardError
 from shiftguard.models.accelerate.packed_conv import PackedConv, can_be_packed
 from shiftguard.models.copies import structural_copy
-from shiftguard.models.heads import main_output
 from shiftguard.models.tap import Calls, Taps
 
 
-def fast_twin(module: nn.Module, entry: str, example: Inputs, head: str | None) -> Taps | None:
-    """The twin, if there is one that feeds the head (or else answers) as the model does."""
-    paths = [path for path, layer in module.named_modules() if is_foldable(layer) and path != head]
-    if len(paths) < 4 or not example.are_images:
+def fast_twin(
+    module: nn.Module,
+    entry: str,
+    batches: Sequence[Inputs],
+    tapped: str | None,
+    answer: Callable[[Inputs, Taps], Sequence[Tensor]],
+) -> Taps | None:
+    """The twin, if there is one that gives the model's `answer` on all of `batches`.
+
+    The first batch is the smallest. The layer at the path `tapped` is left as it is.
+    """
+    paths = [path for path, x in module.named_modules() if is_foldable(x) and path != tapped]
+    if len(paths) < 4 or not batches[0].are_images:
         return None
-    example = example.entries(slice(1))
-
-    def features(taps: Taps) -> Tensor:
-        output, calls = taps.call(entry, example, [] if head is None else [head])
-        values: Tensor = main_output(output) if head is None else calls[head][-1].input
-        return values.float()
-
-    plain = Taps(module)
-    expected, calls = features(plain), plain.call(entry, example, paths)[1]
-    rounding = max(1e-4, 8 * torch.finfo(example.main.dtype).eps)
+    plain, batches = Taps(module), list(map(_varied, batches))
+    expected = [values for batch in batches for values in answer(batch, plain)]
+    calls = plain.call(entry, batches[0], paths)[1]
+    rounding = max(1e-4, 8 * torch.finfo(batches[0].main.dtype).eps)
     for pack in (True, False):
         # A model that reads a layer's weight cannot be packed, nor one with a `.view` folded.
-        with suppress(ShiftguardError, AttributeError):
+        with suppress(ShiftguardError):
             twin = Taps(folded(module, calls, pack))
-            if (features(twin) - expected).norm() <= rounding * expected.norm():
+            found = (values for batch in batches for values in answer(batch, twin))
+            if all(
+                ours.shape == theirs.shape and (ours - theirs).norm() <= rounding * theirs.norm()
+                for ours, theirs in zip(found, expected, strict=True)
+            ):
                 return twin
     return None
+
+
+def _varied(batch: Inputs) -> Inputs:
+    """The first rows may be blank or alike, and would then hide a difference."""
+    pixels = batch.main
+    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0)).to(pixels)
+    return batch.with_main(pixels + noise * 0.1 * pixels.abs().mean().clamp_min(1))
 
 
 def is_foldable(layer: nn.Module) -> bool:

@@ -1,0 +1,67 @@
+"""Noticing that the user has changed the weights that our copy of the model shares."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shiftguard.errors import require
+from shiftguard.models.copies import fingerprint
+
+_SAMPLE = 64  # values of each tensor
+
+
+class WeightWatch:
+    """A tensor counts its in-place edits, but not those through `.data` or by a fused optimiser.
+    So every call also compares a sample of each tensor, and saving compares all of it."""
+
+    sampled: list[Tensor]
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__setstate__({"module": module, "digest": None})
+        self.sampled = self._sample()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("module", "digest", "sampled")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module: nn.Module = state["module"]
+        self.digest: str | None = state["digest"]
+        self.sampled = state.get("sampled", [])
+        self._tensors = [*self.module.parameters(), *self.module.buffers()]
+        self._edits = self._count_edits()
+        self._views: dict[Any, list[Tensor]] = defaultdict(list)
+        for tensor in filter(_is_dense, self._tensors):
+            self._views[tensor.device, tensor.dtype].append(_spread_view(tensor.detach()))
+
+    def seal(self) -> None:
+        """Takes the digest, which costs a pass over all weights, before anything is fitted."""
+        self.digest = self.digest or fingerprint(self.module)
+
+    def require_unchanged(self, exactly: bool) -> None:
+        require(
+            self._count_edits() == self._edits
+            and all(map(torch.equal, self._sample(), self.sampled))
+            and not (exactly and self.digest and self.digest != fingerprint(self.module)),
+            "The model's weights changed after shiftguard wrapped it. Wrap it, and fit, again.",
+        )
+
+    def _count_edits(self) -> int:
+        return sum(tensor._version for tensor in self._tensors)
+
+    def _sample(self) -> list[Tensor]:
+        """As bytes, in which a NaN equals itself."""
+        return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    return plain and type(tensor) in (Tensor, nn.Parameter) and tensor.numel() > 0
+
+
+def _spread_view(tensor: Tensor) -> Tensor:
+    by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    flat = tensor.permute(by_stride).reshape(-1)
+    # An odd step meets every column of a matrix whose width is a power of two.
+    return flat[:: len(flat) // _SAMPLE | 1]
