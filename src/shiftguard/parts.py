@@ -71,6 +71,8 @@ class Part(nn.Module):
     kinds: ClassVar[dict[str, type["Part"]]] = {}
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
+        if cls.__module__.startswith("torch."):  # the exporter's proxies, where layers are shared
+            return
         dataclasses.dataclass(cls, eq=False)
         for name in cls.fields():
             # A default left on the class would hide the buffer or submodule of that name.

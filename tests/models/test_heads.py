@@ -232,4 +232,4 @@ def test_compare_ranks_what_suits_and_stress_says_what_it_needs():
     comparison = sg.compare(model, (NORMAL, LABELS), NEW * 3, detectors=["auto", "msp", "fold"])
     assert "weights of a linear head" in str(comparison)
     with pytest.raises(sg.UnsoundError, match="weights of a linear head"):
-        sg.stress(model, images(400))
+        sg.stress(model, images(400), shifts=[])

@@ -1,5 +1,6 @@
 """Adaptation alone, as a module that stands in for the model."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.signals import spread
 from shiftguard.errors import require
 from shiftguard.guard.guard import Guard
+from shiftguard.models.heads import tensors_in
 from shiftguard.models.loading import ModelLike
 
 
@@ -67,13 +69,20 @@ class Adapted(nn.Module):
         single = isinstance(own, Tensor) and 2 * own.numel() == logits.numel()  # read as [0, z]
         logits = model.site.as_output(logits[:, 1:] - logits[:, :1] if single else logits)
         require(
-            any(leaf is own for leaf in tree_leaves(signals.output))
-            and own.numel() == logits.numel(),
-            "The model's output does not hold the head's logits in a tensor, tuple or dict. "
+            isinstance(own, Tensor) and own.numel() == logits.numel(),
+            "The model's output does not hold the head's logits. "
             "Use sg.Guard(model, detector=None, adapter=...), whose verdicts do.",
         )
         adapted = logits.to(own.dtype).view_as(own)
-        return tree_map_only(Tensor, lambda x: adapted if x is own else x.detach(), signals.output)
+
+        def swapped(values: Tensor) -> Tensor:
+            return adapted if values is own else values.detach()
+
+        if any(leaf is own for leaf in tree_leaves(signals.output)):
+            return tree_map_only(Tensor, swapped, signals.output)
+        # A dataclass, or another object of the user's own.
+        tensors = tensors_in(signals.output).values()
+        return copy.deepcopy(signals.output, {id(x): swapped(x) for x in tensors})
 
     def train(self, mode: bool = True) -> Self:
         """The model inside stays in eval mode."""

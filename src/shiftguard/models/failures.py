@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shiftguard.core import Inputs
 from shiftguard.errors import OutOfMemoryError, ShiftguardError, first_line
 
-DETECTOR = (
+_DETECTOR = (
     "The model is an object detector, and shiftguard judges one answer for each input. Guard a "
     "classifier of the crops, or wrap the detector's backbone in a module that returns one vector "
     "for each image."
@@ -57,8 +57,8 @@ def _explained(error: Exception, module: nn.Module, inputs: Inputs) -> Shiftguar
     width = getattr(first, "in_features", getattr(first, "num_features", None))
     if main.ndim == 2 and main.is_floating_point() and width not in (None, main.shape[1]):
         return ShiftguardError(
-            f"The model failed on vectors of width {main.shape[1]}, and its first layer takes "
-            f"{width} ({reason}). Pass vectors of the width that it was trained on."
+            f"The model failed on {given}: these are vectors of width {main.shape[1]}, and its "
+            f"first layer takes {width}. Pass vectors of the width that it was trained on."
         )
     return ShiftguardError(
         f"The model failed on {given}: {reason}. Check the data and the preprocessing."
@@ -68,7 +68,7 @@ def _explained(error: Exception, module: nn.Module, inputs: Inputs) -> Shiftguar
 def unsupported(result: Any, tensors: Mapping[tuple[Any, ...], Tensor]) -> ShiftguardError:
     """Why a model whose main output is `result`, among these `tensors`, cannot be judged."""
     if any("box" in str(key) for keys in tensors for key in keys):
-        return ShiftguardError(DETECTOR)
+        return ShiftguardError(_DETECTOR)
     if not isinstance(result, Tensor):
         found = f"a {type(result).__name__}"
     elif not result.is_floating_point():

@@ -19,7 +19,7 @@ from shiftguard.models import randomness, towers
 from shiftguard.models.accelerate.folding import fast_twin
 from shiftguard.models.accelerate.quick_linear import QuickLinear
 from shiftguard.models.copies import structural_copy
-from shiftguard.models.failures import DETECTOR, unsupported
+from shiftguard.models.failures import unsupported
 from shiftguard.models.head_search import HeadSearch, is_one_vector_each
 from shiftguard.models.heads import HeadSite, main_output, tensors_in
 from shiftguard.models.pooling import Pooling
@@ -205,18 +205,19 @@ class TappedModel:
         if self.example is not None:
             return
         example = first_rows(inputs, self.signature).to(self.device, self.dtype)
-        several, lone = repeated(example, 3), repeated(example, 1)
+        pair, lone = repeated(example, 2), repeated(example, 1)
         randomness.switch_off_masking(self.module)
         with torch.no_grad(), randomness.generators_kept(self.device):
             # A saved guard keeps the head, or the lack of one, that it was fitted with.
-            self.attach(self.site if self.site or self.signature else self._find_head(several))
+            self.attach(self.site if self.site or self.signature else self._find_head(pair))
             self.width = None
-            width = self.run(several).signals.features.shape[1]
+            width = self.run(pair).signals.features.shape[1]
             self.in_pairs = loses_batch_axis(lambda: self._raw_tensors(lone))
-            smallest = repeated(example, 2) if self.in_pairs else lone
+            smallest = pair if self.in_pairs else lone
             randomness.require_repeatable(lambda: self._answer(smallest), self.dtype, self.device)
             if not inputs.keep_output:
-                tapped, batches = self.site.path if self.site else None, (smallest, several)
+                tapped = self.site.path if self.site else None
+                batches = smallest, repeated(example, 3)
                 self.twin = fast_twin(self.module, self.entry, batches, tapped, self._answer)
         self.width, self.signature, self.example = width, example.signature(), example
 
@@ -224,7 +225,6 @@ class TappedModel:
         if self.head_path is not None:
             require(self.task != "embedding", 'head= names logits, so drop it or task="embedding".')
         elif self.task == "embedding" or self.pooling:
-            require("ObjectDetection" not in type(self.module).__name__, DETECTOR)
             return None
         else:
             named = len(self.class_names or ()) == getattr(self.module, "num_classes", 0)
