@@ -44,6 +44,12 @@ def generators():
         v2.RandomApply([v2.Grayscale(3)], p=1e-4),
         lambda x: x.rotate(90) if random.random() < 1e-4 else x,
         lambda x: x.rotate(90) if np.random.rand() < 1e-4 else x,
+        lambda x: x.rotate(90) if random.random() > 0.9999 else x,
+        lambda x: x.rotate(90) if np.random.uniform() > 0.9999 else x,
+        lambda x: x.rotate(90) if torch.randint(10_000, ()) == 7 else x,
+        lambda x: x.rotate(90) if np.random.normal() < -4 or random.gauss() < 1 else x,
+        transforms.RandomApply([transforms.Grayscale(3)], p=1e-4),
+        transforms.RandomGrayscale(p=0.9999),
         lambda x: x.rotate(OWN_GENERATOR.integers(90)),
         timm.data.create_transform(16, is_training=True).transforms[0],
     ],
@@ -53,6 +59,22 @@ def test_a_random_transform_is_refused(first):
     with pytest.raises(sg.ShiftguardError, match="preprocess is random"):
         sg.Guard(model, preprocess=transforms.Compose([first, PLAIN]))
     assert generators() == before
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        transforms.RandomHorizontalFlip(p=0),
+        v2.RandomApply([v2.Grayscale(3)], p=1),
+        lambda x: x.rotate(90) if random.random() < 1 else x,
+    ],
+)
+def test_a_step_that_is_always_or_never_taken_is_not_random(first):
+    model, transform, before = image_model(), transforms.Compose([first, PLAIN]), generators()
+    guard = sg.Guard(model, preprocess=transform, detector=None)
+    assert generators() == before
+    expected = model(torch.stack(list(map(transform, PICTURES)))).detach()
+    assert_close(guard(PICTURES).logits, expected)
 
 
 def test_a_random_text_function_is_refused():

@@ -4,6 +4,7 @@ import shutil
 from collections import OrderedDict
 
 import pytest
+import timm
 import torch
 import transformers as hf
 import xxhash
@@ -29,6 +30,14 @@ def without(folder, part):
 def test_a_classifier_that_lacks_weights_is_refused(part, tmp_path):
     with pytest.raises(sg.ShiftguardError, match=f"lacks .*{part}.* at random"):
         sg.Guard(without(saved(tmp_path, build("bert"), tokenizer()), part))
+
+
+def test_a_timm_checkpoint_without_its_classifier_is_refused(tmp_path):
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"), tmp_path, safe_serialization=True
+    )
+    with pytest.raises(sg.ShiftguardError, match=r"lacks fc\.bias, fc\.weight"):
+        sg.Guard(without(tmp_path, "fc."))
 
 
 def test_an_encoder_without_its_pooler_saves_and_loads(tmp_path):

@@ -104,6 +104,23 @@ def test_an_encoder_or_generator_gives_the_mean_of_its_states(kind, auto, tmp_pa
     assert_close(signals(saved(tmp_path, model), preprocess=words).features, expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("DPRContextEncoder", "pooler_output"),
+        ("CLIPTextModel", "pooler_output"),
+        ("CLIPTextModelWithProjection", "text_embeds"),
+    ],
+)
+def test_an_encoder_with_an_embedding_of_its_own_gives_that(name, field, tmp_path):
+    kind, words = getattr(hf, name), tokenizer()
+    tokens = {"vocab_size": 48, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3}
+    model = kind(kind.config_class(**TEXT_MODELS["bert"], **tokens)).eval()
+    expected = over_windows(lambda x: model(**words(x, return_tensors="pt"))[field][0])
+    sg.Guard(saved(tmp_path / "model", model, words), detector=None).save(tmp_path / "guard")
+    assert_close(signals(sg.load(tmp_path / "guard")).features, expected)
+
+
 class OwnHead(hf.BertPreTrainedModel):
     def __init__(self, config):
         super().__init__(config)

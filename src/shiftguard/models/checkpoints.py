@@ -13,6 +13,8 @@ from shiftguard.models.support import CLASSIFIER, require_supported
 
 # What an encoder of transformers holds and never reads, so that checkpoints often lack it.
 UNUSED_BY_ENCODERS = re.compile(r"(^|\.)(pooler\.dense\.|mask_token$)")
+# AutoModel would give another class for these, without their last layers or with more.
+_OWN_CLASS = re.compile(rf"(T5EncoderModel|WithProjection|^DPR\w+Encoder)$|{CLASSIFIER.pattern}")
 _ADAPTED_HEAD = re.compile(r"\.(classifier|score|out_proj|logits_proj)\.weight$")
 
 
@@ -24,7 +26,7 @@ class Checkpoint(NamedTuple):
 def load_checkpoint(
     repository: Repository, as_encoder: bool = False, base_revision: str | None = None
 ) -> Checkpoint:
-    """With `as_encoder`, a head that shiftguard cannot use is left out, and not refused."""
+    """With `as_encoder`, a less usual head is left out, where it would be loaded or refused."""
     if _is_adapter(repository):
         return _with_adapter(repository, as_encoder, base_revision)
     config = repository.read_json(CONFIG, required=True)
@@ -44,7 +46,12 @@ def _timm_model(repository: Repository) -> nn.Module:
     name = repository.name
     place = f"local-dir:{name}" if repository.is_folder else f"hf-hub:{name}@{repository.revision}"
     with loading(name):
-        module: nn.Module = timm.create_model(place, pretrained=True)
+        try:
+            module: nn.Module = timm.create_model(place, pretrained=True)
+        except RuntimeError as error:
+            if missing := re.search(r"Missing key\(s\) in state_dict: (.*)", str(error)):
+                _require_whole(repository, None, re.findall('"([^"]+)"', missing[1]))
+            raise
     return module
 
 
@@ -70,10 +77,7 @@ def _transformer(
             loader = hf.AutoModelForSeq2SeqLM
         elif architecture.endswith(("ForCausalLM", "LMHeadModel")):
             loader = hf.AutoModelForCausalLM
-        elif is_model and (
-            re.search(r"(T5EncoderModel|WithProjection|Encoder)$", architecture)
-            or (CLASSIFIER.search(architecture) and not as_encoder)
-        ):
+        elif is_model and _OWN_CLASS.search(architecture) and not as_encoder:
             loader = declared
         module, report = loader.from_pretrained(
             repository.name,
@@ -90,13 +94,13 @@ def _require_whole(repository: Repository, module: Any, missing: Collection[str]
     needed = sorted(x for x in missing if classifies or not UNUSED_BY_ENCODERS.search(x))
     if not needed:
         return
-    remedy = "Save the trained model again, with save_pretrained."
+    remedy = "Save the whole trained model again."
     if classifies:
         remedy += " To use its encoder alone, pass AutoModel.from_pretrained(...) of it."
     raise ShiftguardError(
         f"The checkpoint of {repository.name} lacks {', '.join(needed[:3])}"
-        f"{f' and {len(needed) - 3} more weights' if needed[3:] else ''}, so this "
-        f"{type(module).__name__} would answer at random. {remedy}"
+        f"{f' and {len(needed) - 3} more weights' if needed[3:] else ''}, so the model would "
+        f"answer at random. {remedy}"
     )
 
 

@@ -1,7 +1,7 @@
 """Telling whether a model has the weights that a guard was fitted with."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any
 
@@ -12,8 +12,19 @@ from shiftguard.models.copies import stored, structural_copy
 
 Digests = dict[str, str]  # by the weight's name
 
-_BOOKKEEPING = ("num_batches_tracked", "position_ids")
+_BOOKKEEPING = ("num_batches_tracked", "position_ids", "relative_position_index")
 _SEARCHED_BYTES, _SEARCHED_ORDERS = 2**35, 5000  # a few seconds
+# The orders that ViT's kin and Swin had, in today's names.
+_IN_TRANSFORMERS_5_0 = (
+    [
+        ("attention", "mlp", "layernorm_before", "layernorm_after"),
+        ("distillation_token", "position_embeddings"),
+    ],
+    [
+        ("layernorm_before", "attention", "layernorm_after", "mlp"),
+        ("relative_position_bias", "q_proj", "k_proj", "v_proj", "o_proj"),
+    ],
+)
 
 
 def weight_digests(module: nn.Module, is_unused: Callable[[str], object]) -> Digests:
@@ -48,7 +59,7 @@ def matches_format_1(module: nn.Module, fingerprint: str) -> bool:
 
 
 def _orders(module: nn.Module, names: list[str]) -> Iterator[list[str]]:
-    """Today's, and those in which one class of module defines its parts in another order."""
+    """Today's, known older ones, and those in which one class has its parts in another order."""
     yield from (names, sorted(names), names[::-1])
     kinds = {path: type(layer) for path, layer in module.named_modules(remove_duplicate=False)}
     # Each name as the steps down to it: the class of a module, and its attribute.
@@ -61,13 +72,21 @@ def _orders(module: nn.Module, names: list[str]) -> Iterator[list[str]]:
     for kind, attribute in (step for route in routes.values() for step in route):
         ranks = attributes.setdefault(kind, {})
         ranks.setdefault(attribute, len(ranks))
+
+    def ordered(changes: Iterable[tuple[Any, Sequence[str]]]) -> list[str]:
+        tried = {kind: dict(ranks) for kind, ranks in attributes.items()}
+        for kind, order in changes:
+            tried[kind] |= zip(order, sorted(map(attributes[kind].__getitem__, order)), strict=True)
+        return sorted(names, key=lambda name: [tried[kind][x] for kind, x in routes[name]])
+
+    for known in _IN_TRANSFORMERS_5_0:
+        yield ordered(
+            (kind, x) for kind in attributes for x in known if {*x} <= {*attributes[kind]}
+        )
     for kind in sorted(attributes, key=lambda kind: len(attributes[kind])):
-        if kind in (nn.Sequential, nn.ModuleList):
-            continue
-        for order in islice(permutations(attributes[kind]), 1, None):
-            tried = attributes | {kind: {name: rank for rank, name in enumerate(order)}}
-            keys = {name: [tried[x][part] for x, part in route] for name, route in routes.items()}
-            yield sorted(names, key=keys.__getitem__)
+        if kind not in (nn.Sequential, nn.ModuleList):
+            for order in islice(permutations(attributes[kind]), 1, None):
+                yield ordered([(kind, order)])
 
 
 def _digest(chunks: Iterable[memoryview]) -> str:

@@ -37,6 +37,8 @@ def describe(module: Any, pooling: Pooling | None = None) -> dict[str, Any]:
     )
     if type(inner).__name__.endswith("WithProjection"):
         return {"pooling": Pooling("projection")}
+    if config.model_type in ("dpr", "clip_text_model") and not pooling:
+        return {"pooling": Pooling("pooler")}
     return {
         "pooling": pooling or _usual_pooling(module),
         "entry": path_of(module, stack_of(module)),

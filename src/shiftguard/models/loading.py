@@ -17,6 +17,7 @@ from shiftguard.modalities.image.preprocessing import ImageRecipe
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
 from shiftguard.models import hub, sentences, texts
 from shiftguard.models.accelerate.quick_linear import quicken
+from shiftguard.models.augmentation import generators_kept
 from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.precision import cast
@@ -37,7 +38,7 @@ class Origin:
 
     revision: str | None = None
     base_revision: str | None = None  # under an adapter
-    casts_all: bool = False  # as `precision` did in format 1
+    as_format_1: bool = False  # which cast every weight, and left out heads that it did not know
 
     @staticmethod
     def of(module: nn.Module) -> "Origin":
@@ -105,27 +106,27 @@ def load_model(
     return tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)
 
 
-def open_model(
-    model: Any, device: DeviceLike, precision: str | None, origin: Origin, as_encoder: bool = False
-) -> Opened:
+def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Origin) -> Opened:
     """At the revisions of `origin`, where it has any."""
     repositories: tuple[Repository, ...] = ()
     tokenizer = sentence = None
     with plain_tensors():
         if isinstance(model, str | os.PathLike):
             repository = Repository.open(model, origin.revision)
-            model, repositories = load_checkpoint(repository, as_encoder, origin.base_revision)
+            model, repositories = load_checkpoint(
+                repository, origin.as_format_1, origin.base_revision
+            )
             device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         model = _unwrapped(model)
         if sentences.is_sentence_model(model):
             model, tokenizer, sentence = sentences.from_object(model)
         module: Any = quicken(_moved(structural_copy(model), device))
-        if precision and origin.casts_all:
+        if precision and origin.as_format_1:
             module.to(getattr(torch, precision))
         elif precision:
             cast(module, getattr(torch, precision))
     revision, base_revision, *_ = (*(x.revision for x in repositories), None, None)
-    module.shiftguard_origin = Origin(revision, base_revision, origin.casts_all)
+    module.shiftguard_origin = Origin(revision, base_revision, origin.as_format_1)
     return Opened(module, repositories, tokenizer, sentence)
 
 
@@ -187,5 +188,6 @@ def _modality(
     if isinstance(modality, TextFunction):
         return modality
     texts.allow_batches(module, modality)
-    with plain_tensors():
-        return replace(modality, padding=texts.harmless_padding(module, entry, modality))
+    with plain_tensors(), generators_kept():
+        texts.choose_padding(module, entry, modality)
+    return modality

@@ -66,8 +66,8 @@ class Pooling(Part, tag="pooling"):
             return widen(next(x for name, x in output.items() if name.endswith("_embeds")))
         if mode == "pooler" and getattr(output, "pooler_output", None) is not None:
             return widen(output.pooler_output.flatten(1))
-        states = widen(output.last_hidden_state)  # [rows, tokens, width], or a feature map
-        if states.ndim == 4:
+        states = widen(output[0] if isinstance(output, tuple) else output.last_hidden_state)
+        if states.ndim == 4:  # a feature map, and not [rows, tokens, width]
             return states.mean((2, 3))
         if mode == "pooler":
             mode = "cls" if self.class_token else "mean"

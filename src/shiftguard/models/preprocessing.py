@@ -11,11 +11,11 @@ from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality
 from shiftguard.modalities.image.preprocessing import ImageFunction, TimmTransform, as_recipe
 from shiftguard.modalities.text.tokenizer import TextFunction
+from shiftguard.models.augmentation import generators_kept, require_repeatable
 from shiftguard.models.hub import as_processor, is_transformer
 from shiftguard.models.repository import Repository, loading
 from shiftguard.models.sentences import SentenceModel
 from shiftguard.models.texts import as_tokenizer
-from shiftguard.models.witness import generators_kept, require_repeatable
 
 
 def given_preprocessing(given: Any, module: nn.Module, sentence: SentenceModel) -> Modality:

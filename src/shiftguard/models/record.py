@@ -44,7 +44,7 @@ class ModelRecord(Part, tag="model"):
     probe: Head | None
     signature: dict[str, Any] | None
     precision: str | None
-    casts_all: bool = True
+    as_format_1: bool = True
     revision: str | None = None
     base_revision: str | None = None
     relative_path: str | None = None  # of a model's folder, from the guard's
@@ -106,10 +106,10 @@ class ModelRecord(Part, tag="model"):
         return [*found]
 
     def _opened(self, model: ModelLike, device: DeviceLike) -> Opened:
-        origin = Origin(casts_all=self.casts_all)
+        origin = Origin(as_format_1=self.as_format_1)
         if isinstance(model, str) and model == self.name:
-            origin = Origin(self.revision, self.base_revision, self.casts_all)
-        opened = open_model(model, device, self.precision, origin, as_encoder=bool(self.pooling))
+            origin = Origin(self.revision, self.base_revision, self.as_format_1)
+        opened = open_model(model, device, self.precision, origin)
         module, which = opened.module, ""
         if isinstance(self.fingerprint, str):
             same = matches_format_1(module, self.fingerprint)

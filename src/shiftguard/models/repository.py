@@ -76,13 +76,16 @@ class Repository:
             except LocalEntryNotFoundError as error:
                 # A mirror may not say why it has no file. This call caches its list of files.
                 with suppress(LocalEntryNotFoundError):
-                    hub.snapshot_download(self.name, revision=self.revision, allow_patterns=file)
+                    small = [CONFIG, ADAPTER_CONFIG]
+                    hub.snapshot_download(self.name, revision=self.revision, allow_patterns=small)
                 if self._is_known_to_lack(file):
                     return None
+                cached = hub.try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
+                remedy = f", such as {Path(cached).parent}" if isinstance(cached, str) else ""
                 raise ShiftguardError(
                     f"Cannot load the model {self.name!r}: the hub does not answer for its {file}, "
                     "which is not in the cache. Check the name on huggingface.co (timm's start "
-                    "with timm/) and the network, or pass a local folder."
+                    f"with timm/) and the network, or pass a local folder{remedy}."
                 ) from error
 
     def require(self, file: str) -> Path:

@@ -1,7 +1,7 @@
 """Fitting a tokenizer to its model: how many tokens the model takes, and how it may be padded."""
 
 import inspect
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
@@ -82,8 +82,8 @@ def allow_batches(module: nn.Module, tokenizer: Tokenizer) -> None:
         config.pad_token_id = tokenizer.pad_id if is_free else -1
 
 
-def harmless_padding(module: nn.Module, entry: str, tokenizer: Tokenizer) -> Padding:
-    """The side on which padding leaves the answers as they are without it, found by trying.
+def choose_padding(module: nn.Module, entry: str, tokenizer: Tokenizer) -> None:
+    """Sets the side on which padding leaves the answers as they are without it, by trying.
 
     A tokenizer's own side does not tell: GPT-2's is often left, which moves its positions.
     """
@@ -107,16 +107,16 @@ def harmless_padding(module: nn.Module, entry: str, tokenizer: Tokenizer) -> Pad
         return (output[inputs.mask.bool()] if by_token else output).flatten().double()
 
     sides: tuple[Padding, ...] = ("right", "left")
-    windows = replace(tokenizer, padding="right").collate(rows)
-    try:
-        assert windows.mask is not None
+    tokenizer.padding = "right"
+    windows = tokenizer.collate(rows)
+    assert windows.mask is not None
+    with suppress(Exception):  # on the user's texts it fails again, or it takes no padding
         lengths = enumerate(windows.mask.sum(1).tolist())
         alone = torch.cat([answers(windows.entries(slice(i, i + 1), n)) for i, n in lengths])
+        margin = tolerance * float(alone.nan_to_num(0, 0, 0).abs().max())
         for side in sides:
-            padded = answers(replace(tokenizer, padding=side).collate(rows))
-            margin = tolerance * float(alone.nan_to_num(0, 0, 0).abs().max())
+            tokenizer.padding = side
+            padded = answers(tokenizer.collate(rows))
             if padded.shape == alone.shape and torch.allclose(padded, alone, 0, margin, True):
-                return side
-    except Exception:  # on the user's texts it fails again, with its reason, or needs no padding
-        return "none"
-    return "none"
+                return
+    tokenizer.padding = "none"

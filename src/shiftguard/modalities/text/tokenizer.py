@@ -91,8 +91,12 @@ class Tokenizer(Texts, tag="tokenizer"):
     def backend(self) -> Any:
         return self.whole()
 
-    @cached_property
+    @property
     def frame(self) -> Frame:
+        return Frame(self.window, *self._repeated, self.padding == "left")
+
+    @cached_property
+    def _repeated(self) -> tuple[int, int]:
         words = f"a {self.backend.decode(range(min(300, self.backend.get_vocab_size())))}"
         special = self.backend.encode(words).special_tokens_mask
         # A space at the prefix's end becomes part of the text's first token.
@@ -103,7 +107,7 @@ class Tokenizer(Texts, tag="tokenizer"):
             f"The prefix and the special tokens fill the model's window of {self.window} tokens. "
             "Pass a shorter prefix.",
         )
-        return Frame(self.window, before, after, self.padding == "left")
+        return before, after
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "backend"}
