@@ -1,8 +1,6 @@
 """Refusing a preprocessing that is random, however rarely."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from shiftguard.core.digests import digest
 from shiftguard.errors import require
 from shiftguard.modalities import Modality
+from shiftguard.models.randomness import generators_kept
 from shiftguard.models.witness import witness
 
 _REPEATS = 12
@@ -25,7 +24,7 @@ def require_repeatable(modality: Modality) -> None:
 
     That a step draws a number proves nothing, since one with a probability of 0 or 1 does too.
     """
-    with generators_kept():
+    with generators_kept(torch.device("cpu")):
         outputs = {digest(witness(modality, 2)) for _ in range(_REPEATS)}
         draws_otherwise = []
         for word, number in _EXTREMES:
@@ -40,18 +39,6 @@ def require_repeatable(modality: Modality) -> None:
         "would change from call to call. Pass the one for evaluation, without random crops, flips "
         "or other augmentation.",
     )
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """Leaves the global generators as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _rig(word: int) -> None:

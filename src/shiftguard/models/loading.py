@@ -17,7 +17,6 @@ from shiftguard.modalities.image.preprocessing import ImageRecipe
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
 from shiftguard.models import hub, sentences, texts
 from shiftguard.models.accelerate.quick_linear import quicken
-from shiftguard.models.augmentation import generators_kept
 from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.precision import cast
@@ -188,6 +187,6 @@ def _modality(
     if isinstance(modality, TextFunction):
         return modality
     texts.allow_batches(module, modality)
-    with plain_tensors(), generators_kept():
+    with plain_tensors():
         texts.choose_padding(module, entry, modality)
     return modality

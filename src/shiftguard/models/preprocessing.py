@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -11,8 +12,9 @@ from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality
 from shiftguard.modalities.image.preprocessing import ImageFunction, TimmTransform, as_recipe
 from shiftguard.modalities.text.tokenizer import TextFunction
-from shiftguard.models.augmentation import generators_kept, require_repeatable
+from shiftguard.models.augmentation import require_repeatable
 from shiftguard.models.hub import as_processor, is_transformer
+from shiftguard.models.randomness import generators_kept
 from shiftguard.models.repository import Repository, loading
 from shiftguard.models.sentences import SentenceModel
 from shiftguard.models.texts import as_tokenizer
@@ -31,7 +33,7 @@ def given_preprocessing(given: Any, module: nn.Module, sentence: SentenceModel) 
     failures = []
     for kind, sample in ((ImageFunction, Image.new("RGB", (256, 256))), (TextFunction, ["a"])):
         try:
-            with generators_kept():
+            with generators_kept(torch.device("cpu")):
                 result = given(sample)
         except Exception as error:
             failures.append(first_line(error))

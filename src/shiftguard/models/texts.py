@@ -14,6 +14,7 @@ from shiftguard.errors import require
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.modalities.text.windows import Padding
 from shiftguard.models.hub import classifies, is_transformer, without_adapter
+from shiftguard.models.randomness import generators_kept
 from shiftguard.models.sentences import SentenceModel
 
 _POSITIONS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
@@ -110,7 +111,8 @@ def choose_padding(module: nn.Module, entry: str, tokenizer: Tokenizer) -> None:
     tokenizer.padding = "right"
     windows = tokenizer.collate(rows)
     assert windows.mask is not None
-    with suppress(Exception):  # on the user's texts it fails again, or it takes no padding
+    # A model that fails here does so again on the user's texts, or takes no padding.
+    with generators_kept(weight.device), suppress(Exception):
         lengths = enumerate(windows.mask.sum(1).tolist())
         alone = torch.cat([answers(windows.entries(slice(i, i + 1), n)) for i, n in lengths])
         margin = tolerance * float(alone.nan_to_num(0, 0, 0).abs().max())
