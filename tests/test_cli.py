@@ -4,8 +4,10 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pandas
 import pytest
+from PIL import Image
 
 from shiftguard.cli import main
 
@@ -111,3 +113,20 @@ def test_mistakes_get_one_line_and_lose_nothing(shiftguard, tmp_path, line, mess
     status, _ = shiftguard(line)
     assert message in status and "\n" not in status
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("stated", ["", "--value-range 0,4095"])
+def test_12_bit_files_and_class_names(shiftguard, tmp_path, stated):
+    for path in image_folder(tmp_path / "plain", 100).glob("*/*.png"):
+        grey = Image.open(path).convert("L")
+        grey.save(path)
+        (tmp_path / "deep").mkdir(exist_ok=True)
+        Image.fromarray(np.asarray(grey).astype(np.uint16) * 16).save(f"deep/{path.name}")
+    status, output = shiftguard(f"fit mine:own_model deep -o g --classes a,b,c,d {stated}")
+    assert status == 0 and "0 to 4095" in output
+    tables = []
+    for name in ("plain", "deep"):
+        assert shiftguard(f"check g {name} --model mine:own_model -o {name}.csv")[0] == 0
+        tables.append(pandas.read_csv(f"{name}.csv").sort_values("score"))
+    assert np.allclose(tables[0].score, tables[1].score, rtol=1e-4, atol=1e-4)
+    assert set(tables[1].label_name) <= set("abcd")

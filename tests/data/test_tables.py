@@ -65,6 +65,10 @@ def test_headers_that_are_clear_or_stated(read, content, options):
     assert read(content, **options) == [("Text", "1"), ("bye", "0")]
 
 
+def test_excels_hint_and_a_nul_are_no_rows_or_errors(read):
+    assert read("sep=,\ntext\nhello\0\n") == [("hello\0", None)]
+
+
 def test_a_file_without_a_header_needs_one_separator_and_a_column(read):
     assert read("hello\nwell, bye\n", header=False) == [("hello", None), ("well, bye", None)]
     with pytest.raises(sg.ShiftguardError, match="its columns are '1', '2'"):
@@ -160,3 +164,22 @@ def test_cells_that_are_no_numbers(read):
         read("a;b\n1;2\n1;1,5\n", modality=None)
     rows = read('{"a": 1, "b": 2}\n{"b": 2, "a": 1, "label": 0}', "a.jsonl", None)
     assert [vector.tolist() for vector, _ in rows] == [[1, 2]] * 2
+
+
+def test_a_guard_finds_its_columns_by_name(tmp_path):
+    x, _, model = blobs(200)
+    frame = pandas.DataFrame(x.numpy()).add_prefix("f")
+    sg.Guard(model).fit(frame).save(tmp_path / "guard")
+    guard, turned = sg.load(tmp_path / "guard", model), frame.iloc[:, ::-1].assign(note="fine")
+    turned.rename(columns=str.upper).to_csv(tmp_path / "a.csv")
+    for form in (
+        turned,
+        tmp_path / "a.csv",
+        turned.to_dict("records"),
+        pandas.DataFrame(x.numpy()),
+    ):
+        torch.testing.assert_close(guard(form).logits, model(x))
+    with pytest.raises(sg.ShiftguardError, match=r"lacks the columns \['f3'\]"):
+        guard(frame.rename(columns={"f3": "other"}))
+    with pytest.raises(sg.ShiftguardError, match="same order"):
+        sg.Guard(model).fit(frame, train=frame.iloc[:, ::-1])

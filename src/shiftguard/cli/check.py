@@ -30,6 +30,7 @@ def check(
     header: options.Header = True,
     skip_lines: options.SkipLines = None,
     quotes: options.Quotes = None,
+    value_range: options.ValueRange = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
 ) -> None:
@@ -40,6 +41,7 @@ def check(
     from shiftguard.cli.writers import page_writer, table_writer
     from shiftguard.core import progress
     from shiftguard.data import open_data
+    from shiftguard.data.settling import for_source
     from shiftguard.errors import require
     from shiftguard.evaluation.tally import Tally
     from shiftguard.report import CheckReport
@@ -65,9 +67,11 @@ def check(
         header=header,
         skip_lines=skip_lines,
         quotes=quotes,
+        value_range=value_range,
     )
     source = open_data(read(data), loaded.model.modality)
     require(source.size, f"{data} has no rows. Check the file.")
+    loaded.model.modality = for_source(loaded.model.modality, source)
     folder = sharding.folder(resume and not loaded.adapter, shards, output or report)
 
     with ExitStack() as stack:

@@ -41,6 +41,7 @@ def compare(
     header: options.Header = True,
     skip_lines: options.SkipLines = None,
     quotes: options.Quotes = None,
+    value_range: options.ValueRange = None,
 ) -> None:
     """Rank the detectors on your own known and unknown data."""
     from shiftguard.cli import display
@@ -60,6 +61,7 @@ def compare(
         header=header,
         skip_lines=skip_lines,
         quotes=quotes,
+        value_range=value_range,
     )
     distinct = len({path.stem for path in unknown}) == len(unknown)
     with (

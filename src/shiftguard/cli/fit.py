@@ -35,6 +35,7 @@ def fit(
     header: options.Header = True,
     skip_lines: options.SkipLines = None,
     quotes: options.Quotes = None,
+    value_range: options.ValueRange = None,
     resume: sharding.Resume = True,
     shards: sharding.Shards = None,
 ) -> None:
@@ -44,6 +45,7 @@ def fit(
     from shiftguard.cli.summaries import describe
     from shiftguard.core import progress
     from shiftguard.data import open_data
+    from shiftguard.data.settling import settle
     from shiftguard.guard import saving
     from shiftguard.guard.guard import Guard
 
@@ -57,6 +59,7 @@ def fit(
         header=header,
         skip_lines=skip_lines,
         quotes=quotes,
+        value_range=value_range,
     )
     saving.require_free(output)
     distributed.claim_gpu(device)
@@ -75,6 +78,8 @@ def fit(
     )
     data = (read(held_out), read(train), read.inputs(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
+    # Here, and not in `fit`, so that every rank settles its own modality alike.
+    guard.model.modality, sources[:2] = settle(guard.model.modality, sources[:2])
     folder = sharding.folder(resume, shards, output)
     with distributed.coordinated(guard, sources, folder) as coordinator:
         if coordinator is None:

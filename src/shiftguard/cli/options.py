@@ -47,6 +47,10 @@ Classes = Annotated[
 Encoding = Annotated[str | None, Option(help="Of text files, such as cp1252. By default, UTF-8.")]
 Header = Annotated[bool, Option(help="Whether tables have one. If not, columns count from 1.")]
 SkipLines = Annotated[int | None, Option(min=0, help="Lines above the table, if that is unclear.")]
+ValueRange = Annotated[
+    str | None,
+    Option(metavar="LOW,HIGH", help="Black and white, in images of more than 8 bits."),
+]
 Quotes = Annotated[
     bool | None,
     Option("--quotes/--no-quotes", help="Whether quotes enclose cells, if that is unclear."),
@@ -83,15 +87,25 @@ class Reader:
     header: bool
     skip_lines: int | None
     quotes: bool | None
+    value_range: str | None
 
     def __call__(self, path: Path | None) -> "Data | None":
         from shiftguard.data import Data
 
-        return Data(path, **vars(self)) if path else None
+        options: dict[str, Any] = dict(vars(self))
+        options["value_range"] = self.value_range and _numbers(self.value_range)
+        return Data(path, **options) if path else None
 
     def inputs(self, path: Path | None) -> "Data | None":
         """For data that needs neither the label column nor the group column."""
         return replace(self, labels=False, groups=self.groups and not self.group_column)(path)
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise ShiftguardError(f"--value-range takes LOW,HIGH, as 0,4095, not {text!r}.") from None
 
 
 def class_names(classes: str | None) -> list[str] | None:

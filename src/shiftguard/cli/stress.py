@@ -60,6 +60,7 @@ def stress(
     header: options.Header = True,
     skip_lines: options.SkipLines = None,
     quotes: options.Quotes = None,
+    value_range: options.ValueRange = None,
 ) -> None:
     """Measure what shift costs a model, and which adapter wins it back."""
     from shiftguard.cli import display
@@ -79,6 +80,7 @@ def stress(
         header=header,
         skip_lines=skip_lines,
         quotes=quotes,
+        value_range=value_range,
     )
     with ExitStack() as stack:
         write_page = stack.enter_context(page_writer(report))

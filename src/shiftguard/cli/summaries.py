@@ -5,6 +5,8 @@ from pathlib import Path
 from shiftguard.cli import display
 from shiftguard.evaluation.tally import Tally
 from shiftguard.guard.guard import Guard
+from shiftguard.modalities import Images
+from shiftguard.modalities.image.values import ValueRange
 from shiftguard.modalities.text.explanation import as_text
 
 
@@ -27,6 +29,9 @@ def describe(guard: Guard) -> list[tuple[str, object]]:
             "unusable": rows.skipped,
         }
         facts.append(("Rows", ", ".join(f"{n:,} {use}" for use, n in counts.items() if n)))
+    if isinstance(model.modality, Images) and model.modality.value_range:
+        span = ValueRange(*model.modality.value_range)
+        facts.append(("Black to white", f"{span} ({span.origin}), in images of more than 8 bits"))
     if guard.detector:
         facts.append(("Detector", guard.detector))
         facts += [("", reason) for reason in getattr(guard.detector, "reasons", ())]

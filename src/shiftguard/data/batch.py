@@ -47,6 +47,9 @@ class Source:
     size: int | None  # unknown for iterators
     batches: Callable[[int], Iterator[Batch]]
     ready: bool = False  # already tensors, with nothing to decode
+    value_range: tuple[Any, ...] | None = None  # of its images, if the user states it
+    features: list[str] | None = None  # the named columns that make up its vectors
+    settled: bool = False  # the model's modality is already set up for a fit on it
 
     @staticmethod
     def of_rows(name: str, size: int | None, rows: Callable[[], Iterable[Row]]) -> "Source":

@@ -12,10 +12,11 @@ from shiftguard.data.batch import Row
 from shiftguard.data.options import Data
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality
+from shiftguard.modalities.vectors import NamedVectors
 
 NAME_THE_INPUT = "Name the right one with --input-column or sg.Data(..., input_column=...)."
 _NO_FEATURES = ("label", "label name", "group", "", "unnamed: 0", "index level 0")  # pandas' index
-_WORDS = {"": math.nan, "true": 1.0, "false": 0.0}
+_WORDS = dict.fromkeys(("", "na", "n/a", "#n/a", "null"), math.nan) | {"true": 1.0, "false": 0.0}
 
 
 def canonical(name: object) -> str:
@@ -35,11 +36,9 @@ class Layout:
     def used(self) -> list[Any]:
         return list(dict.fromkeys([*self.fields.values(), *self.features]))
 
-    def like(self, earlier: "Layout", where: str) -> "Layout":
-        """With the features in the order of an earlier row of the table."""
-        same = set(self.features) == set(earlier.features)
-        require(same, f"{where} has other columns than the rows above. Give all rows the same.")
-        return replace(self, features=earlier.features)
+    @property
+    def feature_names(self) -> list[str] | None:
+        return None if _are_numbered(self.features) else list(map(str, self.features))
 
     def row(self, record: Mapping[Any, Any], source: str, folder: Path) -> Row:
         """Image paths in a table are relative to its `folder`."""
@@ -56,6 +55,10 @@ class Layout:
         if not others and np.ndim(first):  # one column of whole vectors
             return first
         return np.array([_number(record[name], name, source) for name in self.features])
+
+
+def _are_numbered(names: list[Any]) -> bool:
+    return all(str(name).isdigit() for name in names)
 
 
 def _number(cell: Any, column: Any, source: str) -> float:
@@ -122,6 +125,8 @@ class Columns:
             others = (name for name in header if name not in fields.values())
             features = [name for name in others if canonical(name) not in _NO_FEATURES]
             require(len({*features}) == len(features), f"{where} repeats a column's name.")
+            if isinstance(self.modality, NamedVectors) and not keywords:
+                features = _in_order(features, self.modality.features, where)
         listed = ", ".join(f"{name!r:.40}" for name in header[:12]) or "none"
         require(
             "item" in fields or features,
@@ -135,6 +140,11 @@ class Columns:
             )
         return Layout(self.modality, fields, features)
 
+    def like(self, layout: Layout) -> Self:
+        """For the rows after a first one, which sets the order of a vector's entries."""
+        names = layout.feature_names
+        return replace(self, modality=NamedVectors(names)) if names else self
+
     def require_no_group(self, where: str) -> None:
         """For data without columns."""
         require(
@@ -142,3 +152,16 @@ class Columns:
             f"{where} has no columns, so none is {self.group!r}. List the inputs in a table, or "
             "pass one id for each row with sg.Data(..., groups=[...]).",
         )
+
+
+def _in_order(found: list[Any], wanted: list[str], where: str) -> list[Any]:
+    """Columns are matched by name. Those that have only numbers keep their order."""
+    by_name, exact = {canonical(name): name for name in found}, set(found)
+    missing = [name for name in wanted if canonical(name) not in by_name]
+    if not missing:
+        return [name if name in exact else by_name[canonical(name)] for name in wanted]
+    require(
+        _are_numbered(found) or len(found) == len(wanted) == 1,
+        f"{where} lacks the columns {missing[:12]}, which earlier data had. Name them as it did.",
+    )
+    return found

@@ -24,9 +24,9 @@ _FIELDS = {"label": "labels", "label_name": "label_names", "group": "groups"}
 def open_object(data: Any, columns: Columns) -> Source:
     if isinstance(data, DataLoader):
         return _open_loader(data, columns)
-    if isinstance(data, Image.Image):
+    if isinstance(data, Image.Image) or _is_picture(data, columns):
         return open_object([data], columns)
-    if _is_numeric(data):
+    if _are_tensors(data, columns):
         columns.require_no_group("A tensor")
         return _open_tensors(data)
     if _is_instance(data, "pandas", "DataFrame"):
@@ -45,6 +45,12 @@ def open_object(data: Any, columns: Columns) -> Source:
         data = _undecoded(data)
     names = shared_names(data, columns) if is_hub else None  # its features are slow to get
 
+    features = None
+    first = data[0] if columns.takes_numbers and size and (is_hub or type(data) is list) else None
+    if isinstance(first, Mapping) and not _has_keywords(first, columns):
+        layout = columns.find(first, "The data")
+        columns, features = columns.like(layout), layout.feature_names
+
     def rows() -> Iterator[Row]:
         items = map(data.__getitem__, range(size)) if by_index and size is not None else data
         for number, item in enumerate(items):
@@ -53,7 +59,7 @@ def open_object(data: Any, columns: Columns) -> Source:
                 row = named(row, names if is_hub else names_at(data, number, columns))
             yield row
 
-    return Source.of_rows(_NAME, size, rows)
+    return replace(Source.of_rows(_NAME, size, rows), features=features)
 
 
 def as_list(values: Any) -> list[Any]:
@@ -63,6 +69,15 @@ def as_list(values: Any) -> list[Any]:
 def _is_numeric(data: object) -> bool:
     numeric = isinstance(data, np.ndarray) and data.dtype.kind in "fiub"
     return numeric or isinstance(data, Tensor)
+
+
+def _is_picture(data: object, columns: Columns) -> bool:
+    return _is_numeric(data) and columns.modality.needs_decoding(data)
+
+
+def _are_tensors(data: Any, columns: Columns) -> bool:
+    """Rows that the model takes as they are, and no stack of pictures."""
+    return _is_numeric(data) and not (data.ndim > 2 and len(data) and _is_picture(data[0], columns))
 
 
 def _is_instance(data: object, library: str, kind: str) -> bool:
@@ -123,16 +138,21 @@ def _open_columns(data: Mapping[Any, Any], columns: Columns) -> Source:
         inputs = features
     elif features and all(map(_is_numeric, features.values())):
         inputs = np.stack(list(features.values()), axis=1, dtype=np.float64)
-    if keywords or (_is_numeric(inputs) and np.ndim(inputs) > 1):
+    names = None if keywords else layout.feature_names
+    if keywords or (_are_tensors(inputs, columns) and inputs.ndim > 1):
         fields = layout.fields.items()
         beside = {_FIELDS[x]: as_list(data[name]) for x, name in fields if x != "item"}
-        return _open_tensors(inputs, **beside)
+        return replace(_open_tensors(inputs, **beside), features=names)
 
     def rows() -> Iterator[Row]:
         for number, cells in enumerate(zip(*used.values(), strict=True)):
             yield layout.row(dict(zip(used, cells, strict=True)), str(number), Path())
 
-    return Source.of_rows(_NAME, lengths.pop(), rows)
+    return replace(Source.of_rows(_NAME, lengths.pop(), rows), features=names)
+
+
+def _has_keywords(item: Mapping[Any, Any], columns: Columns) -> bool:
+    return not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item)
 
 
 def _row(item: Any, source: str, columns: Columns) -> Row:
@@ -141,7 +161,7 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
     if isinstance(item, tuple) and item:
         return _row(item[0], source, columns)
     if isinstance(item, Mapping):
-        keywords = not columns.has_input(item) and ("input_ids" in item or "pixel_values" in item)
+        keywords = _has_keywords(item, columns)
         layout = columns.find(item, "The data", keywords)
         if not keywords:
             return layout.row(item, source, Path())

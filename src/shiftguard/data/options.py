@@ -1,7 +1,9 @@
 """How the user says what the data cannot tell."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any
 
 from shiftguard.errors import require
@@ -24,6 +26,8 @@ class Data:
         skip_lines: How many lines stand above the table, where that cannot be told.
         quotes: True if quotes always enclose cells, and False if they are ordinary characters.
             By default they enclose cells, unless that seems to merge rows, which is an error.
+        value_range: The values that show as black and as white, in images of more than 8 bits.
+            By default `fit` measures them. The guard keeps those of its fitting data.
 
     Raises:
         ShiftguardError: An option is not valid.
@@ -45,6 +49,7 @@ class Data:
     header: bool = True
     skip_lines: int | None = None
     quotes: bool | None = None
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -59,3 +64,10 @@ class Data:
             self.skip_lines is None or (isinstance(self.skip_lines, int) and self.skip_lines >= 0),
             f"skip_lines must be a whole number from 0, not {self.skip_lines!r}.",
         )
+        if self.value_range is not None:
+            ends: Any = list(self.value_range) if isinstance(self.value_range, Iterable) else []
+            numbers = len(ends) == 2 and all(isinstance(end, Real) for end in ends)
+            require(
+                numbers and -math.inf < ends[0] < ends[1] < math.inf,
+                f"value_range must be a low and a higher number, not {self.value_range!r}.",
+            )

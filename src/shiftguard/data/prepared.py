@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from shiftguard.core import Inputs
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.prefetch import prefetch
+from shiftguard.data.settling import for_source
 from shiftguard.modalities import Modality
 
 
@@ -22,6 +23,7 @@ def prepare(batch: Batch, modality: Modality) -> Prepared:
 
 def prepared(source: Source, modality: Modality, batch_size: int, pin: bool) -> Iterator[Prepared]:
     """Decodes ahead of the model. With `pin`, into memory that a GPU can fetch from."""
+    modality = for_source(modality, source)
     batches = (prepare(batch, modality) for batch in source.batches(batch_size))
     # Data of unknown length may be live. Reading ahead could block, or take rows and lose them.
     if source.ready or source.size is None or source.size <= batch_size:

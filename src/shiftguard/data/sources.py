@@ -1,6 +1,7 @@
 """The one entry for every form of data."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,9 @@ from shiftguard.data.columns import Columns
 from shiftguard.data.objects import as_list, open_object
 from shiftguard.data.options import Data
 from shiftguard.errors import ShiftguardError, first_line, require
-from shiftguard.modalities import BY_NAME, Modality
-from shiftguard.modalities.image.decoding import SUFFIXES
+from shiftguard.modalities import BY_NAME, Images, Modality
+from shiftguard.modalities.image.decoding import is_picture_array
+from shiftguard.modalities.image.values import ValueRange
 
 
 def open_data(data: Any, modality: Modality | str | None) -> Source:
@@ -50,13 +52,18 @@ def open_data(data: Any, modality: Modality | str | None) -> Source:
         )
         source = _with(inputs, "labels", data[1])
     elif isinstance(data, Data | Source):
-        outer = replace(options, data=None, labels=True, groups=True)
+        outer = replace(options, data=None, labels=True, groups=True, value_range=None)
         require(outer == Data(None), "Pass the options for reading to the innermost sg.Data.")
         source = open_data(data, modality)
     elif isinstance(data, str | os.PathLike):
         source = _open_path(Path(data), options, columns)
     else:
+        _require_rows_first(data, modality)
         source = open_object(data, columns)
+    if options.value_range is not None:
+        require(isinstance(modality, Images), "value_range is for image models. Leave it out.")
+        low, high = map(float, options.value_range)
+        source = replace(source, value_range=ValueRange(low, high, "stated"))
     if not options.labels:
         source = _with(source, "labels", None)
     if options.groups is not True:
@@ -69,6 +76,15 @@ def _is_pair(data: Any) -> bool:
     if not (isinstance(data, tuple) and len(data) == 2) or isinstance(data[1], str | bytes):
         return False
     return isinstance(data[1], Sequence) or getattr(data[1], "ndim", 0) in (1, 2)
+
+
+def _require_rows_first(data: Any, modality: Modality) -> None:
+    three = isinstance(modality, Images) and getattr(data, "ndim", 0) == 3 and len(data) == 3
+    require(
+        not (three and is_picture_array(data[0])),
+        "These may be three grey images, or one with its channels first. Pass a list of arrays, "
+        "each height x width or height x width x 3.",
+    )
 
 
 def _open_path(path: Path, options: Data, columns: Columns) -> Source:
@@ -88,7 +104,7 @@ def _open_path(path: Path, options: Data, columns: Columns) -> Source:
         if path.is_dir():
             return folders.open_folder(path)
         require(
-            suffix in SUFFIXES,
+            folders.looks_like_image(path),
             f"{path} is not a known kind of file. Pass an image, a folder or a {formats} file.",
         )
         return open_object([path], columns)
@@ -147,5 +163,4 @@ def _group_id(value: Any) -> str | None:
         value = value.tolist() if hasattr(value, "tolist") else value
         if pandas.isna(value) is True:
             return None
-    whole = isinstance(value, float) and value.is_integer()
-    return str(int(value) if whole else value).strip() or None
+    return re.sub(r"^(-?\d+)\.0$", r"\1", str(value).strip()) or None

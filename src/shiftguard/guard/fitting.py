@@ -31,6 +31,7 @@ from shiftguard.guard.labelling import (
     takes_labels,
     with_probe,
 )
+from shiftguard.guard.settling import settled
 from shiftguard.guard.step import observe
 from shiftguard.models import Need, TappedModel
 
@@ -68,7 +69,8 @@ class Rows:
 def read_rows(model: TappedModel, job: Job) -> Rows:
     if job.held_out.size is not None:
         _require_enough(job, job.held_out.size)
-    model = model.for_fitting()
+    model, (normal, more) = settled(model.for_fitting(), [job.held_out, job.train])
+    job = replace(job, held_out=normal or job.held_out, train=more)
     extraction, (held_out, train, outliers), spools = _extract(model, job)
 
     digests = extraction.digests

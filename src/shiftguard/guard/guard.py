@@ -25,8 +25,10 @@ from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
 from shiftguard.guard.judging import judge, judge_adapted, watch
 from shiftguard.guard.recalibration import recalibrate
+from shiftguard.guard.settling import restored, saved_range
 from shiftguard.guard.stream import Stream
 from shiftguard.guard.verdict import Judged, Verdict
+from shiftguard.modalities.image.values import FORMAT_1
 from shiftguard.models import TappedModel, load_model
 from shiftguard.models.loading import DeviceLike, ModelLike
 from shiftguard.models.record import ModelRecord
@@ -39,6 +41,7 @@ class SavedGuard(Part, tag="guard"):
     model: ModelRecord
     fitted: Fitted
     stream: Stream
+    value_range: tuple[Any, ...] | None = FORMAT_1  # of images of more than 8 bits
 
 
 class Guard:
@@ -103,6 +106,7 @@ class Guard:
             precision=precision,
             fast_decoding=fast_decoding,
         ).with_own_words(classes, task)
+        tapped.modality = tapped.modality.for_model(tapped.module)
         batch_size = batch_size or (_STREAM_BATCH if adapter else tapped.modality.batch_size)
         self.__setstate__((tapped, Fitted(promise, batch_size, detector), Stream(None, adapter)))
 
@@ -255,6 +259,7 @@ class Guard:
         with self._lock:
             fitted = replace(self.fitted, stream_name=self.stream_name)
             saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, self.state)
+            saved.value_range = saved_range(self.model)
             saving.write(Path(folder), saved)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -335,6 +340,7 @@ def load(
     with plain_tensors():
         saved = saving.read(Path(folder), SavedGuard)
         tapped = saved.model.restore(Path(folder), model, preprocess, device)
+        tapped.modality = restored(tapped, saved.value_range)
         guard = Guard.__new__(Guard)
         guard.__setstate__((tapped, saved.fitted.to(tapped.device), saved.stream.to(tapped.device)))
     return guard

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shiftguard.core import Inputs, Ragged
 from shiftguard.errors import ShiftguardError, first_line
@@ -55,6 +55,14 @@ class Modality(Part):
     def decode(self, item: Any) -> Any:
         """Reads one row, or raises a ShiftguardError that says why it cannot be judged."""
         raise NotImplementedError
+
+    def needs_decoding(self, item: Any) -> bool:
+        """False for tensors that the model takes as they are."""
+        return not is_ready(item)
+
+    def for_model(self, module: nn.Module) -> Self:
+        """With what only the model can tell about its input."""
+        return self
 
     def collate(self, rows: list[Any]) -> Inputs:
         return stack(rows)
@@ -118,16 +126,19 @@ class Modality(Part):
         errors = with_errors(errors, ~finite, "the input has a NaN or an infinite value")
         return inputs[finite] if finite.any() else None, errors
 
+    def _decode_row(self, item: Any) -> Any:
+        return self.decode(item)
+
     def _decode_all(self, items: Sequence[Any]) -> list[Any]:
         def decode(item: Any) -> Any:
             try:
-                return item if is_ready(item) else self.decode(item)
+                return self._decode_row(item) if self.needs_decoding(item) else item
             except ShiftguardError as error:
                 return error
 
         # The model needs most of the cores when it runs on them; Pillow releases the GIL.
         workers = min(len(items), (os.cpu_count() or 1) // 2, 16)
-        if workers < 2 or not self.decodes_in_threads or all(map(is_ready, items)):
+        if workers < 2 or not self.decodes_in_threads or not any(map(self.needs_decoding, items)):
             return list(map(decode, items))
         with ThreadPoolExecutor(workers) as pool:
             return list(pool.map(decode, items))

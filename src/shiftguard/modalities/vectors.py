@@ -41,8 +41,14 @@ class Vectors(Modality, tag="vectors"):
 
     def _decode_all(self, items: Sequence[Any]) -> list[Any]:
         require(
-            type(self) is not Vectors or all(x is None or is_ready(x) for x in items),
+            not self.numeric or all(x is None or is_ready(x) for x in items),
             "This model takes only tensors, since its preprocessing is not known. Pass "
             "preprocess=: a transform from a PIL image to a tensor, or a tokenizer.",
         )
         return super()._decode_all(items)
+
+
+class NamedVectors(Vectors, tag="named-vectors"):
+    """Vectors from the columns of a table, which later tables may have in any order."""
+
+    features: list[str]

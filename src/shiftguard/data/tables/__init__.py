@@ -1,6 +1,7 @@
 """Tables and text files, as people and spreadsheets save them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from shiftguard.data.batch import Row, Source
@@ -23,14 +24,17 @@ def open_table(path: Path, columns: Columns, options: Data) -> Source:
     if (suffix := path.suffix.lower()) == ".parquet":
         return parquet.open_parquet(path, columns)
 
+    layout = Layout(columns.modality, {}, [])
+
     def rows() -> Iterator[Row]:
-        header, layout = None, Layout(columns.modality, {}, [])
+        nonlocal layout
+        header, own = None, layout
         for line, record in _READERS[suffix](path, columns, options):
             if record.keys() != header:
-                found = columns.find(record, f"{path}, line {line},")
-                layout = found.like(layout, f"{path}, line {line},") if header else found
-                header = record.keys()
-            yield layout.row(record, f"{path}:{line}", path.parent)
+                header, own = record.keys(), columns.like(own).find(record, f"{path}, line {line},")
+                layout = own
+            yield own.row(record, f"{path}:{line}", path.parent)
 
     # Counting reads the whole file, so a malformed line is reported before the model runs.
-    return Source.of_rows(str(path), sum(1 for _ in rows()), rows)
+    source = Source.of_rows(str(path), sum(1 for _ in rows()), rows)
+    return replace(source, features=layout.feature_names)

@@ -21,6 +21,8 @@ csv.field_size_limit(max(csv.field_size_limit(), 2**26))
 
 def records(path: Path, columns: Columns, options: Data) -> Records:
     top = list(islice(read_lines(path, options), TOP_LINES))
+    if top and options.header and re.fullmatch(r"sep=.\s*", top[0][1]):  # a hint for Excel
+        top[0] = (top[0][0], "")
     grids = {}
     for separator in _SEPARATORS:
         rows = list(_rows(top, separator, options, None))
@@ -31,8 +33,7 @@ def records(path: Path, columns: Columns, options: Data) -> Records:
 
 
 def _body(path: Path, header: Header, options: Data) -> Iterator[tuple[int, list[str]]]:
-    start = max(header.line, 1)
-    lines = dropwhile(lambda x: x[0] < start, read_lines(path, options))
+    lines = dropwhile(lambda x: x[0] < header.line, read_lines(path, options))
     rows = _rows(lines, header.separator, options, path)
     if header.line:
         next(rows)

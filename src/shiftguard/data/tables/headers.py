@@ -136,7 +136,7 @@ def _why_none(grids: Mapping[str, Grid], columns: Columns, where: str) -> str:
     rows = [(line, cells) for grid in grids.values() for line, cells in grid.items()]
     # Most likely the header is the first line of several cells.
     top = min(rows, key=lambda x: (width(x[1]) < 2, x[0], -width(x[1])), default=(0, []))[1]
-    if columns.takes_numbers:
+    if columns.takes_numbers and top:
         return f"{where} starts with {_listed(top)}, which are not names of columns. {_NO_HEADER}"
     return (
         f"{where} has no column {_wanted(columns)}; its columns are {_listed(top)}. "

@@ -28,7 +28,8 @@ def read_lines(path: Path, options: Data) -> Iterator[tuple[int, str]]:
         with path.open(encoding=encoding, errors="surrogateescape", newline="") as file:
             for line, text in islice(enumerate(file, 1), options.skip_lines, None):
                 # A NUL at the top is UTF-16 or UTF-32 in the wrong encoding, which decodes quietly.
-                if (not text.isascii() and _UNDECODED.search(text)) or (line < 3 and "\0" in text):
+                wide = "\0" in (text if line == 1 else text[0] if line == 2 else "")
+                if wide or (not text.isascii() and _UNDECODED.search(text)):
                     raise ShiftguardError(f"{path}, line {line}, is not {encoding}. {_ADVICE}")
                 yield line, text.removeprefix("\ufeff")
     except UnicodeError as error:

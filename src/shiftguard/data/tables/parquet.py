@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ def open_parquet(path: Path, columns: Columns) -> Source:
             for number, record in enumerate(records, 1):
                 yield named(layout.row(record, f"{path}:{number}", path.parent), names)
 
-    return Source.of_rows(str(path), size, rows)
+    return replace(Source.of_rows(str(path), size, rows), features=layout.feature_names)
 
 
 @contextmanager

@@ -1,25 +1,60 @@
 """Image preprocessing. What can be written down as numbers is, so that it can be saved."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from shiftguard.errors import require
-from shiftguard.modalities.image.decoding import decode, from_base64, pixel_count
+from shiftguard.modalities.image.channels import takes_grey
+from shiftguard.modalities.image.decoding import decode, from_base64, is_picture_array, pixel_count
+from shiftguard.modalities.image.values import ValueRange
 from shiftguard.modalities.vectors import Vectors
+from shiftguard.parts import fitted
 
 
 class Images(Vectors):
     plural, columns, numeric, decodes_in_threads = "images", ("image",), False, True
 
+    grey: bool = fitted(False)  # the model takes one channel
+    value_range: tuple[Any, ...] | None = fitted()  # a `ValueRange`, for more than 8 bits
+
+    def with_value_range(self, value_range: tuple[Any, ...] | None) -> Self:
+        other = copy.copy(self)
+        other.value_range = value_range and tuple(value_range)
+        return other
+
+    def for_model(self, module: nn.Module) -> Self:
+        if self.grey or not takes_grey(module, lambda x: self.collate([self.transform(x)])):
+            return self
+        other = copy.copy(self)
+        other.grey = True
+        return other
+
+    def needs_decoding(self, item: Any) -> bool:
+        return is_picture_array(item) or super().needs_decoding(item)
+
+    def picture(self, item: Any, at_least: int | None = None) -> Image.Image:
+        """In RGB, as a person would see it."""
+        return decode(item, at_least, ValueRange(*self.value_range) if self.value_range else None)
+
     def decode(self, item: Any) -> Any:
-        return self.transform(decode(item))
+        return self.transform(self.picture(item, self._at_least()))
+
+    def _decode_row(self, item: Any) -> Any:
+        """`decode` stays in RGB, so that a preprocessing can be compared without its model."""
+        if not self.grey:
+            return self.decode(item)
+        return self.transform(self.picture(item, self._at_least()).convert("L"))
+
+    def _at_least(self) -> int | None:
+        return None
 
     def transform(self, image: Image.Image) -> Any:
         """[channels, height, width]"""
@@ -41,7 +76,7 @@ class Images(Vectors):
 
     def pixel_range(self) -> tuple[Tensor, Tensor]:
         black, white = (
-            self.collate([self.transform(Image.new("RGB", (256, 256), colour))]).main[0]
+            self.collate([self._decode_row(Image.new("RGB", (256, 256), colour))]).main[0]
             for colour in ("black", "white")
         )
         return tuple(x.flatten(1).median(1).values[:, None, None] for x in (black, white))  # type: ignore[return-value]
@@ -57,10 +92,9 @@ class ImageRecipe(Images, tag="image-recipe"):
     std: list[float]
     draft: bool = False  # decode large JPEGs at a reduced size
 
-    def decode(self, item: Any) -> Any:
+    def _at_least(self) -> int | None:
         # Twice the final size leaves the resampling filter something to smooth.
-        at_least = 2 * max(self.resize) if self.draft and self.resize else None
-        return self.transform(decode(item, at_least))
+        return 2 * max(self.resize) if self.draft and self.resize else None
 
     def transform(self, image: Image.Image) -> Any:
         if self.resize:
@@ -77,7 +111,7 @@ class ImageRecipe(Images, tag="image-recipe"):
             )
             image = image.crop((left, top, left + width, top + height))
         # NumPy, since torch would start a team of threads beside the model's.
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels /= np.float32(255)
         pixels -= np.array(self.mean, np.float32)[:, None, None]
         pixels /= np.array(self.std, np.float32)[:, None, None]
