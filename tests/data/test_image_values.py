@@ -138,3 +138,10 @@ def test_12_bit_colour():
     picture = decode(files[0], value_range=ValueRange(0, 4095, "stated"))
     assert np.array_equal(picture, COLOUR[0])
     torch.testing.assert_close(guard_of().fit(files)(files).logits, expected(COLOUR))
+
+
+def test_signed_bytes(tmp_path):
+    stored = (GREY[0] - 128).astype(np.int8).view(np.uint8)
+    Image.fromarray(stored).save(tmp_path / "a.tif", tiffinfo={339: 2})
+    picture = decode(tmp_path / "a.tif", value_range=ValueRange(-128, 127, "stated"))
+    assert np.array_equal(np.asarray(picture)[..., 0], GREY[0])

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT, TiffImageFile
 from torch import Tensor
 
 from shiftguard.errors import ShiftguardError, first_line, require
@@ -124,7 +125,7 @@ def _pages(image: Image.Image) -> list[int]:
     """The numbers of its first two real pages. A phone's depth map or a thumbnail is none."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return [0]
-    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+    if not isinstance(image, TiffImageFile):
         return [0, 1]
     pages: list[int] = []
     for number in range(image.n_frames):
@@ -152,17 +153,29 @@ def _upright(image: Image.Image, at_least: int | None) -> Image.Image | NDArray[
     _require_size(*image.size)
     if at_least:
         image.draft(None, (at_least, at_least))
+    tags = getattr(image, "tag_v2", {})
+    require(
+        tags.get(PLANAR_CONFIGURATION) != 2 or tags.get(BITSPERSAMPLE, ())[1:2] != (16,),
+        "the TIFF keeps 16-bit colours in separate planes; save it interleaved, or as PNG",
+    )
     upright = ImageOps.exif_transpose(image)
     if not _is_deep_grey(image):
         return upright
-    values, tags = np.asarray(upright), getattr(image, "tag_v2", None)
-    # Pillow reads a TIFF's unsigned 32 bits as signed.
-    unsigned = tags and image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
-    return values.view(np.uint32) if unsigned else values
+    # Pillow loses the sign of a TIFF's 8 bits, and gives one to its unsigned 32 bits.
+    values = np.asarray(upright)
+    if image.mode == "L":
+        return values.view(np.int8)
+    return (
+        values.view(np.uint32) if tags and image.mode == "I" and not _is_signed(image) else values
+    )
+
+
+def _is_signed(image: Image.Image) -> bool:
+    return 2 in getattr(image, "tag_v2", {}).get(SAMPLEFORMAT, ())
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F")) or (image.mode == "L" and _is_signed(image))
 
 
 def _is_deep_colour(image: Any) -> bool:
