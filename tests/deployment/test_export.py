@@ -160,6 +160,18 @@ def test_the_manuals_example_follows_any_recipe(kind, steps, size, tmp_path, mon
     assert_agree(found, guard("photo.jpg"))
 
 
+def test_the_manuals_example_serves_a_model_of_one_channel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pictures = list(map(as_picture, images(100)[0]))
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 4), nn.Flatten(), nn.Linear(32, 3))
+    transform = transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()])
+    guard = sg.Guard(model, preprocess=transform, detector="energy").fit(pictures)
+    guard.export("guard.onnx")
+    pictures[0].save("photo.jpg")
+    exec(EXAMPLES[0], found := {})
+    assert_agree(found, guard("photo.jpg"))
+
+
 @pytest.mark.parametrize(("kind", "added"), [("xlnet", []), ("bert", ["omega"])])
 def test_a_prefix_and_left_padding_are_exported(kind, added, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
