@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, dataclass_transform
 
 import numpy as np
 import pydantic
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -68,6 +69,7 @@ class Part(nn.Module):
     """
 
     tag: ClassVar[str]
+    wide_on_cpu: ClassVar[tuple[str, ...]] = ()  # fields in float64 there, and float32 elsewhere
     kinds: ClassVar[dict[str, type["Part"]]] = {}
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
@@ -106,13 +108,15 @@ class Part(nn.Module):
             super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move(value: Any) -> Any:
+        def move(narrows: bool, value: Any) -> Any:
             if isinstance(value, Part):
                 return value._apply(fn)
-            return value.to(fn(value.new_empty(0)).device)
+            device = fn(value.new_empty(0, dtype=torch.float32)).device
+            return (value.float() if narrows and device.type != "cpu" else value).to(device)
 
         for name in self.fields():
-            setattr(self, name, tree_map_only((Tensor, Part), move, getattr(self, name)))
+            moved = partial(move, name in self.wide_on_cpu)
+            setattr(self, name, tree_map_only((Tensor, Part), moved, getattr(self, name)))
         return self
 
     def reset(self) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.stats.precision import on_host
 from shiftguard.adapters.base import HeadAdapter, State
 from shiftguard.core import Signals
 from shiftguard.models import TappedModel
@@ -42,8 +43,8 @@ class Lame(HeadAdapter):
         finite = signals.finite()
         if self.is_lone_row(len(signals)) or finite.sum() < 2:
             return signals
-        graph = self._graph(F.normalize(signals.features[finite].double(), dim=1))
-        evidence = (signals.z[finite].double().softmax(1) + 1e-10).log()
+        graph = self._graph(F.normalize(on_host(signals.features[finite]), dim=1))
+        evidence = (on_host(signals.z[finite]).softmax(1) + 1e-10).log()
         beliefs, before = evidence.softmax(1), torch.inf
         for done in range(100):
             support = evidence + graph @ beliefs
@@ -52,7 +53,7 @@ class Lame(HeadAdapter):
             if done > 1 and abs(energy - before) <= 1e-8 * abs(before):
                 break
             before = energy
-        logits = support.log_softmax(1).to(signals.z.dtype)
+        logits = support.log_softmax(1).to(signals.z)
         return replace(signals, logits=signals.z.index_put((finite,), logits))
 
     def _graph(self, unit: Tensor) -> Tensor:

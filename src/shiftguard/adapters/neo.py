@@ -7,6 +7,7 @@ import pydantic
 import torch
 from torch import Tensor
 
+from shiftguard.core.stats.precision import precise
 from shiftguard.adapters.base import HeadAdapter, Normal, State
 from shiftguard.core import Signals
 from shiftguard.models import TappedModel
@@ -39,6 +40,7 @@ class Neo(HeadAdapter):
     """
 
     name = "neo"
+    wide_on_cpu = ("state",)
     min_rows: Annotated[int, pydantic.Field(ge=0)] = 16
 
     normal_mean: Tensor | None = fitted()
@@ -50,15 +52,15 @@ class Neo(HeadAdapter):
         self.normal_mean = normal.signals.mean()
 
     def initial_state(self) -> State:
-        shift = torch.zeros_like(self.head.weight[0], dtype=torch.float64)
+        shift = precise(torch.zeros_like(self.head.weight[0]))
         return {"rows": shift.new_zeros(()), "shift": shift}
 
     def rate(self, new_rows: Tensor, all_rows: Tensor) -> Tensor:
         return new_rows / all_rows.clamp_min(1)
 
     def learn(self, state: State, signals: Signals, rows: Tensor) -> State:
-        count = rows.sum().double()
-        mean = torch.where(rows[:, None], signals.features, 0).double().sum(0) / count.clamp_min(1)
+        count = rows.sum().to(state["rows"])
+        mean = torch.where(rows[:, None], signals.features, 0).to(count).sum(0) / count.clamp_min(1)
         shift = mean if self.normal_mean is None else mean - self.normal_mean
         seen = state["rows"] + count
         moved = state["shift"] + self.rate(count, seen) * (shift - state["shift"])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.stats.precision import on_host
 from shiftguard.parts import Part
 
 Task = Literal["classification", "multi-label", "regression", "embedding"]
@@ -36,8 +37,8 @@ class Separation(Part, tag="separation"):
         centred = head.weight - head.weight.mean(0)
         if head.classes > 4096:
             return cls(centred, None)
-        every = torch.arange(head.classes, device=centred.device)
-        return cls(None, _squared_distances(centred.double(), every).to(centred.dtype))
+        every = torch.arange(head.classes)
+        return cls(None, _squared_distances(on_host(centred), every).to(centred))
 
     def forward(self, classes: Tensor) -> Tensor:
         """[rows, classes]: from each of `classes` to every class."""

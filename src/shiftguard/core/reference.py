@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.stats.precision import on_host
 from shiftguard.core.head import Head, Separation
 from shiftguard.core.signals import Signals
-from shiftguard.core.stats.moments import Moments, moments
+from shiftguard.core.stats.moments import Moments, moments, moments_in_span
 from shiftguard.core.store import SignalStore
 from shiftguard.errors import UnsoundError
 
@@ -121,7 +122,7 @@ def _first_row(data: Reference) -> Signals:
 
 def _mean(data: Reference) -> Tensor:
     sums = data.map(lambda signals: signals.features.sum(0, keepdim=True))
-    return (sums.double().sum(0) / len(data)).to(sums.dtype)
+    return (on_host(sums).sum(0) / len(data)).to(sums)
 
 
 def _separation(data: Reference) -> Separation:
@@ -133,4 +134,6 @@ def _moments(data: Reference, normalise: bool) -> Moments:
         (F.normalize(signals.features, dim=1) if normalise else signals.features, labels)
         for signals, labels in data.chunks()
     )
+    if 2 * len(data) <= data.first.features.shape[1]:
+        return moments_in_span(torch.cat([x.cpu() for x, _ in chunks]), data.labels, data.classes)
     return moments(chunks, data.classes)

@@ -5,6 +5,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from shiftguard.core.stats.precision import on_host
 from shiftguard.core import Head, Reference, Signals
 from shiftguard.core.head import Separation
 from shiftguard.core.stats.ranks import auroc
@@ -48,6 +49,7 @@ class Fold(Detector):
     """
 
     name = "fold"
+    wide_on_cpu = ("search",)
     alpha: Share | None = None
     variant: Literal["plain", "react", "ash"] = "plain"
     divisor: Literal["none", "weight", "feature"] | None = None
@@ -105,23 +107,23 @@ class Fold(Detector):
         return (mean_row_square if divisor == "weight" else feature_square).clamp_min(_FLOOR).log()
 
     def _search(self, data: Reference) -> Tensor:
-        features, labels = self._shaped(data.signals().features), data.labels.to(data.device)
+        features = self._shaped(data.signals().features)
         masked = _classes_to_mask(data.labels).to(data.device)
         unscaled, length = features @ self.head.weight.T, _length(features)
         curve = []
         for alpha in ALPHAS:
             logits = unscaled / length**alpha + self.head.bias
             log_trace, mean_row_square = self._with_each_masked(logits, masked)
-            scores = log_trace - self._log_divisor(mean_row_square, length ** (2 - 2 * alpha))
-            pairs = zip(scores.T, labels == masked[:, None], strict=True)
+            scores = log_trace - self._log_divisor(mean_row_square, length.cpu() ** (2 - 2 * alpha))
+            pairs = zip(scores.T, data.labels == masked.cpu()[:, None], strict=True)
             curve.append(sum(auroc(score[~out], score[out]) for score, out in pairs) / len(masked))
         return torch.tensor(curve, dtype=torch.float64)
 
     def _with_each_masked(self, logits: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
         """log τ and ‖w̄‖², each [rows, masked]. Masking one class is a rank-one update."""
-        log_trace, mean_row = (x.double() for x in self.log_trace(logits))
-        weights = self.head.weight[masked].double()
-        log_p = logits.log_softmax(1)[:, masked].double()
+        log_trace, mean_row = map(on_host, self.log_trace(logits))
+        weights = on_host(self.head.weight[masked])
+        log_p = on_host(logits.log_softmax(1)[:, masked])
         p, own = log_p.exp(), mean_row.square().sum(1, keepdim=True)
         inner, lengths = mean_row @ weights.T, weights.square().sum(1)
         removed = (log_p - log_trace[:, None]).exp() * (lengths - 2 * inner + own) / (1 - p)
@@ -130,8 +132,9 @@ class Fold(Detector):
         # The update cancels for a row's two leading classes, so those are computed afresh.
         row, column = (logits.topk(2).indices[:, :, None] == masked).any(1).nonzero().T
         exact, exact_row = self.log_trace(logits[row].scatter(1, masked[column, None], -torch.inf))
-        log_traces[row, column] = exact.double()
-        squares[row, column] = exact_row.square().sum(1).double()
+        row, column = row.cpu(), column.cpu()
+        log_traces[row, column] = on_host(exact)
+        squares[row, column] = on_host(exact_row.square().sum(1))
         return log_traces, squares
 
 

@@ -2,11 +2,13 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.core import Reference, Signals
-from shiftguard.core.stats.whitening import ridge, whitener
+from shiftguard.core.stats.moments import Moments
+from shiftguard.core.stats.whitening import regularises, ridge, whitener
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Fraction, Part, fitted
@@ -19,19 +21,38 @@ class Gaussians(Part, tag="gaussians"):
     whitener: Tensor  # [width, rank]
     centres: Tensor  # [count, rank], whitened
     lengths: Tensor  # [count]: their squared lengths
+    # With few rows, the whitener covers only their span, and all else has the ridge as variance.
+    variances: Tensor | None = None  # [rank]
+    ridge: float = 0.0
 
     @classmethod
-    def of(cls, means: Tensor, covariance: Tensor, ridge: float, like: Tensor) -> Self:
-        origin, white = means.mean(0), whitener(covariance, ridge)
+    def of(cls, stats: Moments, by_class: bool, ridge: float, like: Tensor) -> Self:
+        means = stats.class_means if by_class else stats.mean[None]
+        covariance, variances = stats.within if by_class else stats.total, None
+        if stats.basis is not None and regularises(ridge, covariance):
+            variances, directions = torch.linalg.eigh(covariance)
+            variances = variances.clamp_min(0) + ridge
+            white = directions / variances.sqrt()
+        else:
+            white = whitener(covariance, ridge)
+        origin, white = means.mean(0), white if stats.basis is None else stats.basis @ white
         centres = (means - origin) @ white
         parts = (origin, white, centres, centres.square().sum(1))
-        return cls(*(part.to(like.dtype).contiguous() for part in parts))
+        gaussians = cls(*(part.to(like).contiguous() for part in parts))  # type: ignore[arg-type]
+        if variances is not None:
+            gaussians.variances, gaussians.ridge = variances.to(like), ridge
+        return gaussians
 
     def forward(self, features: Tensor) -> Tensor:
-        white = (features - self.origin) @ self.whitener
+        centred = features - self.origin
+        white = centred @ self.whitener
         nearest = self.lengths.addmm(white, self.centres.T, alpha=-2).argmin(1)
         # The expanded square finds the centre; it would cancel if it also gave the distance.
-        return (white - self.centres[nearest]).square().sum(1)
+        distance = (white - self.centres[nearest]).square().sum(1)
+        if self.variances is None:
+            return distance
+        outside = centred - (white * self.variances) @ self.whitener.T
+        return distance + outside.square().sum(1) / self.ridge
 
 
 def has_class_statistics(data: Reference) -> bool:
@@ -42,8 +63,8 @@ def has_class_statistics(data: Reference) -> bool:
 def _ridge(data: Reference, normalise: bool, shrinkage: float | None) -> float:
     stats = data.moments(normalise)
     if has_class_statistics(data):
-        return ridge(stats.within, stats.rows - len(stats.counts), shrinkage)
-    return ridge(stats.total, stats.rows - 1, shrinkage)
+        return ridge(stats.within, stats.rows - len(stats.counts), shrinkage, len(stats.mean))
+    return ridge(stats.total, stats.rows - 1, shrinkage, len(stats.mean))
 
 
 def gaussians(
@@ -51,9 +72,7 @@ def gaussians(
 ) -> Gaussians:
     # Both covariances get the same ridge; shrunk apart, their distances cannot be subtracted.
     stats, added = data.moments(normalise), _ridge(data, normalise, shrinkage)
-    if by_class:
-        return Gaussians.of(stats.class_means, stats.within, added, data.first.features)
-    return Gaussians.of(stats.mean[None], stats.total, added, data.first.features)
+    return Gaussians.of(stats, by_class, added, data.first.features)
 
 
 class Mahalanobis(Detector):
@@ -137,10 +156,8 @@ class RelativeMahalanobis(Mahalanobis):
         elif data.outliers and len(data.outliers) > 1:
             other = data.outliers.moments(self.normalise)
             own = _ridge(data, self.normalise, self.shrinkage)
-            added = max(own, ridge(other.total, other.rows - 1, self.shrinkage))
-            self.background = Gaussians.of(
-                other.mean[None], other.total, added, data.first.features
-            )
+            added = max(own, ridge(other.total, other.rows - 1, self.shrinkage, len(other.mean)))
+            self.background = Gaussians.of(other, False, added, data.first.features)
         else:
             raise UnsoundError(
                 f"{self.name} needs two or more classes with a few rows each, or else `outliers`. "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from shiftguard.core.stats.precision import precise
 from shiftguard.core import Column, Signals
 from shiftguard.detectors._shared.perturbation import (
     input_gradient,
@@ -60,4 +61,4 @@ class ODIN(Detector):
     def forward(self, signals: Signals) -> Tensor:
         logits = signals.dense(str(OdinLogits(self.temperature, self.epsilon)))
         # At such a temperature the classes differ in the fourth digit.
-        return log_odds_against(logits.double() / self.temperature).to(logits.dtype)
+        return log_odds_against(precise(logits) / self.temperature).to(logits.dtype)

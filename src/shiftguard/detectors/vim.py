@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from shiftguard.core.stats.precision import on_host
 from shiftguard.core import Reference, Signals
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
@@ -33,7 +34,8 @@ class ViM(Detector):
     dimensions: Count | None = None
 
     origin: Tensor = fitted()
-    minor_axes: Tensor = fitted()
+    minor_axes: Tensor | None = fitted()
+    principal_axes: Tensor | None = fitted()  # in their place, with few rows for the width
     scale: Tensor = fitted()
 
     def fit(self, data: Reference) -> Self:
@@ -42,11 +44,16 @@ class ViM(Detector):
         kept = self.dimensions or rank // 2
         if kept >= rank:
             raise UnsoundError(f"vim's dimensions must be below {rank}, the rank of the features.")
-        origin = -torch.linalg.pinv(head.weight.double()) @ head.bias.double()
-        offset = stats.mean - origin
-        axes = torch.linalg.eigh(stats.total + offset.outer(offset)).eigenvectors
-        self.origin = origin.to(head.weight.dtype)
-        self.minor_axes = axes[:, : len(axes) - kept].to(head.weight.dtype).contiguous()
+        origin = -torch.linalg.pinv(on_host(head.weight)) @ on_host(head.bias)
+        offset, self.origin = stats.mean - origin, origin.to(head.weight)
+        if stats.basis is None:
+            axes = torch.linalg.eigh(stats.total + offset.outer(offset)).eigenvectors
+            self.minor_axes = axes[:, : len(axes) - kept].to(head.weight).contiguous()
+        else:
+            basis, spanned = torch.linalg.qr(torch.cat([stats.basis, offset[:, None]], 1))
+            second = spanned @ torch.block_diag(stats.total, offset.new_ones(1, 1)) @ spanned.T
+            axes = torch.linalg.eigh(second).eigenvectors[:, len(second) - kept :]
+            self.principal_axes = (basis @ axes).to(head.weight).contiguous()
         sample = data.sample(_SCALE_ROWS)
         top_logit = sample.map(lambda signals: signals.z.amax(1)).mean()
         if top_logit <= 0:
@@ -58,4 +65,10 @@ class ViM(Detector):
         return self.scale * self._residual(signals) - signals.z.logsumexp(1)
 
     def _residual(self, signals: Signals) -> Tensor:
-        return ((signals.features - self.origin) @ self.minor_axes).square().sum(1).sqrt()
+        centred = signals.features - self.origin
+        if self.principal_axes is None:
+            assert self.minor_axes is not None
+            residual = centred @ self.minor_axes
+        else:
+            residual = centred - centred @ self.principal_axes @ self.principal_axes.T
+        return residual.square().sum(1).sqrt()

@@ -1,1 +1,1 @@
-"""Statistics on plain tensors, solved in float64."""
+"""Statistics on plain tensors, solved in float64 on the CPU, since some devices have none."""

@@ -1,9 +1,12 @@
 """Class means and covariances from one pass over chunks of rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+
+from shiftguard.core.stats.precision import on_host
 
 _BAND = 512
 
@@ -17,6 +20,8 @@ class Moments:
     mean: Tensor  # [width]
     total: Tensor  # [width, width]: covariance around the mean
     within: Tensor  # [width, width]: covariance around the class means
+    # [width, rank], orthonormal. With it, the covariances are [rank, rank] in its coordinates.
+    basis: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -27,9 +32,10 @@ def moments(chunks: Iterable[tuple[Tensor, Tensor]], classes: int) -> Moments:
     """`chunks` yields rows [n, width] with their labels [n], and must not be empty."""
     origin = None
     for values, labels in chunks:
+        values, labels = on_host(values), labels.cpu()
         if origin is None:
             # Summing around a nearby origin keeps the final subtraction from cancelling.
-            origin = values.double().mean(0)
+            origin = values.mean(0)
             counts = origin.new_zeros(classes)
             sums = origin.new_zeros(classes, len(origin))
             scatter = origin.new_zeros(len(origin), len(origin))
@@ -51,3 +57,13 @@ def moments(chunks: Iterable[tuple[Tensor, Tensor]], classes: int) -> Moments:
         total=second - mean.outer(mean),
         within=second - class_means.T @ sums / rows,
     )
+
+
+def moments_in_span(values: Tensor, labels: Tensor, classes: int) -> Moments:
+    """For far fewer rows than dimensions: no matrix of width × width is formed."""
+    values = on_host(values)
+    origin = values.mean(0)
+    basis, coordinates = torch.linalg.qr((values - origin).T)
+    inner = moments([(coordinates.T, labels)], classes)
+    class_means = inner.class_means @ basis.T + origin
+    return replace(inner, class_means=class_means, mean=origin, basis=basis)

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 
-def ridge(covariance: Tensor, samples: int, shrinkage: float | None = None) -> float:
+def ridge(
+    covariance: Tensor, samples: int, shrinkage: float | None = None, width: int | None = None
+) -> float:
     """The multiple of the identity to add to a covariance estimated from `samples` rows.
 
     Without a `shrinkage` share, it is the oracle approximating shrinkage of Chen, Wiesel, Eldar
-    and Hero (arXiv 0907.4698), which needs nothing but the covariance.
+    and Hero (arXiv 0907.4698), which needs nothing but the covariance. If that is given in a
+    subspace, `width` is that of the whole space.
     """
-    width = len(covariance)
+    width = width or len(covariance)
     trace, squares = float(covariance.trace()), float(covariance.square().sum())
     if shrinkage is None:
         spread = (samples + 1) * (squares - trace**2 / width)
@@ -19,9 +22,14 @@ def ridge(covariance: Tensor, samples: int, shrinkage: float | None = None) -> f
     return shrinkage / (1 - shrinkage) * trace / width
 
 
+def regularises(ridge: float, covariance: Tensor) -> bool:
+    """Whether the ridge is more than rounding, so that it gives every direction a variance."""
+    return ridge > 1e-10 * float(covariance.trace())
+
+
 def whitener(covariance: Tensor, ridge: float = 0.0) -> Tensor:
     """A matrix A with AAᵀ = (covariance + ridge·I)⁺, so that x @ A is white."""
-    if ridge > 1e-10 * float(covariance.trace()):
+    if regularises(ridge, covariance):
         identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
         upper = torch.linalg.cholesky(covariance + ridge * identity, upper=True)
         inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)

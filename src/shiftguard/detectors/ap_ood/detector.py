@@ -139,7 +139,8 @@ class APOOD(TokenDetector):
         is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
         aside, rest = data[is_aside], data[~is_aside]
         unit_mean = self.side == "input" and self.layer is None and _has_unit_features(data)
-        self.whitening = TokenWhitening.of(self.source.corpus(rest), unit_mean, token.dtype)
+        whitening = TokenWhitening.of(self.source.corpus(rest), unit_mean, token.dtype)
+        self.whitening = whitening.to(token.device)
         self.views, weights = [self._unsupervised_heads(rest, token)], [_HEADS]
         if data.outliers:
             self.views.append(self._semi_supervised_heads(rest, data.outliers, token))

@@ -74,8 +74,10 @@ class OddestSpan(Part, tag="oddest-span"):
         """The distances of that span's tokens, and 0 for all others."""
         sums, row = self._sums(white), white.row
         place = torch.arange(len(row), device=row.device)
-        ends = torch.where(sums.values == row_maxima(sums)[row], place, -1).double()
-        before_end = row_maxima(Ragged(ends, white.lengths))[row] - place
+        ends = torch.where(sums.values == row_maxima(sums)[row], place, -1)
+        before_end = (
+            torch.zeros_like(white.lengths).scatter_reduce(0, row, ends, "amax")[row] - place
+        )
         return _distances(white) * ((before_end >= 0) & (before_end < self.size))
 
     def _sums(self, white: Ragged) -> Ragged:

@@ -76,9 +76,9 @@ class GradPCA(Detector):
         if self.aggregation == "max" and not self.layers:
             self.subspaces = [ConfusionSubspace.of(data, self.explained or 1.0)]
             return self
-        dtype = data.first.features.dtype
+        like = data.first.features
         means = class_means(self._gradient_chunks(data), data).unbind(1)
-        subspaces = [ExplicitSubspace.of(x, self.explained or 0.99, dtype) for x in means]
+        subspaces = [ExplicitSubspace.of(x, self.explained or 0.99, like) for x in means]
         if subspaces[0].basis.shape[1] >= subspaces[0].basis.shape[0]:
             raise UnsoundError("The class means span every direction. Lower gradpca's `explained`.")
         self.subspaces = [*subspaces]

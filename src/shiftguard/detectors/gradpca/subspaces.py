@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.stats.precision import on_host, precise
 from shiftguard.core import Reference
 from shiftguard.parts import Part
 
@@ -36,26 +37,26 @@ class ExplicitSubspace(Part, tag="explicit-subspace"):
     least_variance: float
 
     @classmethod
-    def of(cls, class_means: Tensor, explained: float, dtype: torch.dtype) -> Self:
+    def of(cls, class_means: Tensor, explained: float, like: Tensor) -> Self:
         centre = class_means.mean(0)
         centred = class_means - centre
         axes, least = principal_axes(centred @ centred.T, explained)
-        return cls(centre.to(dtype), (centred.T @ axes).to(dtype), least)
+        return cls(centre.to(like), (centred.T @ axes).to(like), least)
 
     def forward(self, gradients: Tensor) -> Tensor:
         centred = gradients - self.centre
-        inside, total = (x.square().sum(1).double() for x in (centred @ self.basis, centred))
+        inside, total = (precise(x.square().sum(1)) for x in (centred @ self.basis, centred))
         return residual_share(inside, total).to(gradients.dtype)
 
 
 def class_means(chunks: Iterable[tuple[Tensor, Tensor]], data: Reference) -> Tensor:
     """Float64 means of the classes that have rows."""
-    present, counts = (x.to(data.device) for x in data.labels.unique(return_counts=True))
+    present, counts = data.labels.unique(return_counts=True)
     sums = None
     for values, labels in chunks:
         if sums is None:
-            sums = values.new_zeros(len(present), *values.shape[1:], dtype=torch.float64)
-        sums.index_add_(0, torch.searchsorted(present, labels), values.double())
+            sums = torch.zeros(len(present), *values.shape[1:], dtype=torch.float64)
+        sums.index_add_(0, torch.searchsorted(present, labels.cpu()), on_host(values))
     assert sums is not None
     return sums.div_(counts.view(-1, *[1] * (sums.ndim - 1)))
 
@@ -66,6 +67,8 @@ class ConfusionSubspace(Part, tag="confusion-subspace"):
     So a class mean is one vector for each cell of the confusion matrix that has rows, and only
     inner products with those are needed: no gradient is ever formed.
     """
+
+    wide_on_cpu = ("axes", "centre_products")
 
     cells: Tensor  # [predicted class, slot, width (+ 1)]: each cell's share of its class mean
     owners: Tensor  # [predicted class, slot]: the true class of each cell
@@ -84,24 +87,25 @@ class ConfusionSubspace(Part, tag="confusion-subspace"):
         products = gram.mean(1)
         centred = gram - products - products[:, None] + products.mean()
         axes, least = principal_axes(centred, explained)
-        return cls(cells.to(data.first.features.dtype), owners, axes, products, has_bias, least)
+        cells = cells.to(data.first.features.dtype)
+        return cls(cells, owners, axes, products, has_bias, least).to(data.device)
 
     def forward(self, features: Tensor, predicted: Tensor) -> Tensor:
         block = F.pad(features, (0, 1), value=1) if self.has_bias else features
-        per_cell = (self.cells[predicted] @ block[:, :, None])[:, :, 0].double()
+        per_cell = (self.cells[predicted] @ block[:, :, None])[:, :, 0].to(self.axes)
         zeros = per_cell.new_zeros(features.shape[0], len(self.axes))
         products = zeros.scatter_add(1, self.owners[predicted], per_cell)  # ⟨m_c, g⟩
         inside = ((products - self.centre_products) @ self.axes).square().sum(1)
-        total = block.square().sum(1).double() - 2 * products.mean(1) + self.centre_products.mean()
+        total = (
+            block.square().sum(1).to(inside) - 2 * products.mean(1) + self.centre_products.mean()
+        )
         return residual_share(inside, total).to(features.dtype)
 
 
 def _confusion_cells(data: Reference, has_bias: bool) -> tuple[Tensor, Tensor, int]:
     width = data.first.features.shape[1] + has_bias
-    _, truth, class_sizes = data.labels.to(data.device).unique(
-        return_inverse=True, return_counts=True
-    )
-    classes, predicted = len(class_sizes), data.map(lambda signals: signals.z.argmax(1))
+    _, truth, class_sizes = data.labels.unique(return_inverse=True, return_counts=True)
+    classes, predicted = len(class_sizes), data.map(lambda signals: signals.z.argmax(1)).cpu()
     codes, cell_of_row, sizes = (predicted * classes + truth).unique(
         return_inverse=True, return_counts=True
     )
@@ -112,11 +116,11 @@ def _confusion_cells(data: Reference, has_bias: bool) -> tuple[Tensor, Tensor, i
     slots = min(int(slot.max()) + 1, max(4, _CELL_VALUES // (data.classes * width)))
     kept, place = slot < slots, column * slots + slot
 
-    sums = torch.zeros(data.classes * slots, width, dtype=torch.float64, device=data.device)
+    sums = torch.zeros(data.classes * slots, width, dtype=torch.float64)
     start = 0
     for signals, _ in data.chunks():
         cell = cell_of_row[start : (start := start + len(signals))]
-        block = F.pad(signals.features, (0, int(has_bias)), value=1)[kept[cell]].double()
+        block = F.pad(on_host(signals.features), (0, int(has_bias)), value=1)[kept[cell]]
         cell = cell[kept[cell]]
         sums.index_add_(0, place[cell], block.div_(class_sizes[owner[cell], None]))
     owners = column.new_zeros(len(sums)).index_put_((place[kept],), owner[kept])
