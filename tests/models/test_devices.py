@@ -1,4 +1,6 @@
-"""A device without float64, such as Apple's MPS. It is played by tensors that only claim to be there."""
+"""A device without float64, such as Apple's MPS, played by tensors that claim to be there."""
+
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import shiftguard as sg
+from shiftguard.adapters._shared import views
 from shiftguard.detectors import GradPCA
 
 from helpers import Setting, assert_same_verdicts, images
@@ -66,15 +69,13 @@ class WithoutFloat64(TorchFunctionMode):
 
 
 @pytest.fixture(autouse=True)
-def generators_on_the_cpu(monkeypatch):
-    from shiftguard.adapters._shared import views
-
+def without_the_real_backend(monkeypatch):
+    monkeypatch.setattr(torch, "Event", MagicMock())  # which transformers' generation records
     own = views.torch_generator
-    for module in ("_shared.views", "cotta", "foa.adapter"):
+    for module in ("_shared.views", "cotta"):
         monkeypatch.setattr(
             f"shiftguard.adapters.{module}.torch_generator",
             lambda random, _: own(random, torch.device("cpu")),
-            raising=False,
         )
 
 

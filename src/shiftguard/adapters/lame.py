@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.core.stats.precision import on_host
 from shiftguard.adapters.base import HeadAdapter, State
 from shiftguard.core import Signals
+from shiftguard.core.stats.precision import on_host
 from shiftguard.models import TappedModel
 from shiftguard.parts import Count
 

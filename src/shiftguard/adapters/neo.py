@@ -7,9 +7,9 @@ import pydantic
 import torch
 from torch import Tensor
 
-from shiftguard.core.stats.precision import precise
 from shiftguard.adapters.base import HeadAdapter, Normal, State
 from shiftguard.core import Signals
+from shiftguard.core.stats.precision import precise
 from shiftguard.models import TappedModel
 from shiftguard.parts import Share, fitted
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.core.stats.precision import on_host
 from shiftguard.core.head import Head, Separation
 from shiftguard.core.signals import Signals
 from shiftguard.core.stats.moments import Moments, moments, moments_in_span
+from shiftguard.core.stats.precision import on_host
 from shiftguard.core.store import SignalStore
 from shiftguard.errors import UnsoundError
 

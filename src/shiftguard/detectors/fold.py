@@ -5,9 +5,9 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from shiftguard.core.stats.precision import on_host
 from shiftguard.core import Head, Reference, Signals
 from shiftguard.core.head import Separation
+from shiftguard.core.stats.precision import on_host
 from shiftguard.core.stats.ranks import auroc
 from shiftguard.detectors._shared.shaping import ash, feature_percentile
 from shiftguard.detectors.base import Detector, require_non_negative

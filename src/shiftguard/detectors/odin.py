@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shiftguard.core.stats.precision import precise
 from shiftguard.core import Column, Signals
+from shiftguard.core.stats.precision import precise
 from shiftguard.detectors._shared.perturbation import (
     input_gradient,
     require_continuous,

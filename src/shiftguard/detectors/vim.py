@@ -5,8 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from shiftguard.core.stats.precision import on_host
 from shiftguard.core import Reference, Signals
+from shiftguard.core.stats.precision import on_host
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Count, fitted

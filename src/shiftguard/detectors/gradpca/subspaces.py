@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.core.stats.precision import on_host, precise
 from shiftguard.core import Reference
+from shiftguard.core.stats.precision import on_host, precise
 from shiftguard.parts import Part
 
 _CELL_VALUES = 2**25
