@@ -148,6 +148,27 @@ def test_an_encoder_that_ends_like_a_classifier_can_say_so():
     assert (guard.fit((NORMAL, LABELS))(NEW).label == NEW_LABELS).float().mean() > 0.9
 
 
+def test_an_output_from_outside_pytorch_needs_a_task():
+    model = Odd(lambda m, x: torch.from_numpy(m.z(x).detach().numpy()))
+    with pytest.raises(sg.ShiftguardError, match='task="classification" or task="embedding"'):
+        sg.Guard(model).fit(NORMAL)
+    assert_own_answer(sg.Guard(model, task="classification").fit(NORMAL)(NEW), model(NEW))
+
+
+def test_a_compiled_backbone_is_followed_too():
+    model, own = classifier("cosine")
+    model.body = torch.compile(model.body, backend="eager")
+    assert_own_answer(sg.Guard(model, detector=None)(NEW), own(NEW))
+
+
+@pytest.mark.parametrize("name", ["tempered softmax", "prior", "cosine by hand"])
+def test_half_precision_keeps_the_kind_of_head(name):
+    model, own = classifier(name)
+    guard = sg.Guard(model, precision="bfloat16", detector=None)
+    assert torch.equal(guard(NEW).label, own(NEW).argmax(1))
+    assert (guard.model.head is not None) == (name in LINEAR)
+
+
 def test_several_possible_logits_are_not_guessed_at():
     model = Odd(lambda m, x: (m.project(h := m.body(x)), m.head(h)))
     with pytest.raises(sg.ShiftguardError, match=r"widths \[24, 4\].*classes=.*head="):

@@ -45,6 +45,10 @@ def _explained(error: Exception, module: nn.Module, inputs: Inputs) -> Shiftguar
         )
     if isinstance(error, NotImplementedError) and "forward" in reason:
         return ShiftguardError(f"The model cannot be called: {reason}. Pass a whole model.")
+    if "not implemented for" in reason and main.element_size() == 2:
+        return ShiftguardError(
+            f'The model cannot run in half precision here: {reason}. Pass precision="float32".'
+        )
     signature = inspect.signature(module.forward)
     try:
         signature.bind(*inputs.args, **inputs.kwargs)

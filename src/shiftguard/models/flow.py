@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -88,7 +89,10 @@ class Flow(TorchFunctionMode):
         example = example.with_main(example.main.clone())
         for tensor in _tensors((example.args, dict(example.kwargs))):
             self._add(tensor, "input")
-        with torch.no_grad(), self:
+        # A compiler would trace our hooks too. Asking for it costs an import of seconds.
+        compiled = any(hasattr(x, "_orig_mod") or x._compiled_call_impl for x in module.modules())
+        eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+        with eager, torch.no_grad(), self:
             self.output = called(module.get_submodule(entry), example)
 
     def node(self, value: Any) -> Node | None:

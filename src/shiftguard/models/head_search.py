@@ -24,6 +24,7 @@ from shiftguard.models.tail import Tail, main_parents
 from shiftguard.models.tap import Taps, submodule
 
 _FEATURE_NAMES = re.compile("feat|emb|hidden|proj|latent|repr|pool", re.IGNORECASE)
+_HIDDEN = "hidden"  # the making of a tensor that no operation shows
 _FAR = 1024.0  # a logit at which any cap or clamp shows
 
 
@@ -55,7 +56,8 @@ class Output:
     def are_logits(self) -> bool:
         if "softmax" in self.activation:
             return True
-        unit = self.width > 1 and ((self.values.norm(dim=1) - 1).abs() < self.rounding).all()
+        divided = any(x.name in ("div", "mul") and len(x.parents) == 2 for x in self.tail.steps)
+        unit = divided and ((self.values.norm(dim=1) - 1).abs() < self.rounding).all()
         return not unit and self.tail.gives_logits()
 
 
@@ -79,15 +81,14 @@ class HeadSearch:
         if path is not None:
             return self._named(flow, outputs, path)
         if not outputs:
-            result = main_output(flow.output)
-            require(
-                not is_one_vector_each(result, flow.rows) or flow.node(result),
-                "The model's output is computed outside PyTorch, so logits cannot be told from an "
-                'embedding. Name the layer that gives the logits with head=, or task="embedding".',
-            )
-            raise unsupported(result, tensors_in(flow.output))
+            raise unsupported(main_output(flow.output), tensors_in(flow.output))
         chosen = self._chosen(outputs)
         if chosen is None:
+            require(
+                self.probed or outputs[0].node.name != _HIDDEN,
+                "The model's output is computed outside PyTorch's eager mode, so logits cannot be "
+                'told from an embedding. Pass task="classification" or task="embedding".',
+            )
             return None
         return self._linear(flow, chosen) or self._opaque(chosen, *_last_features(flow, chosen))
 
@@ -194,12 +195,12 @@ def _outputs(flow: Flow) -> list[Output]:
         Output(
             keys,
             widen(values).reshape(flow.rows, -1),
-            node,
+            node := flow.node(values) or Node(_HIDDEN, values.shape, True, 0),
             Tail.of(node, flow.rows),
             max(1e-4, 8 * torch.finfo(values.dtype).eps),
         )
         for keys, values in tensors.items()
-        if is_one_vector_each(values, flow.rows) and (node := flow.node(values))
+        if is_one_vector_each(values, flow.rows)
     ]
 
 

@@ -120,7 +120,7 @@ def _confusion_cells(data: Reference, has_bias: bool) -> tuple[Tensor, Tensor, i
     start = 0
     for signals, _ in data.chunks():
         cell = cell_of_row[start : (start := start + len(signals))]
-        block = F.pad(on_host(signals.features), (0, int(has_bias)), value=1)[kept[cell]]
+        block = on_host(F.pad(signals.features[kept[cell]], (0, int(has_bias)), value=1))
         cell = cell[kept[cell]]
         sums.index_add_(0, place[cell], block.div_(class_sizes[owner[cell], None]))
     owners = column.new_zeros(len(sums)).index_put_((place[kept],), owner[kept])
