@@ -77,6 +77,12 @@ def blobs(rows, classes=5, width=12, seed=0, dtype=torch.float32):
     return features, labels, head
 
 
+def linear(weight, bias):
+    head = nn.Linear(*weight.shape[::-1]).requires_grad_(False)
+    head.load_state_dict({"weight": weight, "bias": bias})
+    return head
+
+
 def reference(features, labels, weight, bias):
     head = Head(weight, bias)
     return Reference.of(Signals(features, head(features)), labels, head)

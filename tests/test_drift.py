@@ -6,7 +6,7 @@ import shiftguard as sg
 from shiftguard.drift.betting import Bet, Bets
 from shiftguard.drift.class_mix import mix_distances
 
-from helpers import blobs, image_model, images
+from helpers import assert_same_verdicts, blobs, image_model, images
 
 FEATURES, LABELS, HEAD = blobs(2000, classes=8, width=48)
 STREAM, STREAM_LABELS, _ = blobs(3000, classes=8, width=48, seed=1)
@@ -119,3 +119,109 @@ def test_the_monitor_sees_through_an_adapter_that_cures_the_drift(adapter):
     guard(images(400, seed=2)[0])
     guard(images(400, seed=1)[0] + 2)
     assert guard.drift.ongoing and guard.drift.kind == "shift" and guard.drift.rows == 800
+
+
+def rows_to_alarm(guard, rows):
+    guard.reset()
+    for seen, batch in enumerate(rows.split(5), 1):
+        guard(batch)
+        if guard.drift.alarm:
+            return 5 * seen
+    return np.inf
+
+
+@pytest.mark.parametrize("direction", [torch.ones(48), torch.linspace(-2, 2, 48)])
+def test_a_larger_shift_is_never_found_later(guard, direction):
+    sizes = (1, 2, 5, 20, 1000)
+    delays = [rows_to_alarm(guard, STREAM[:300] + size * direction) for size in sizes]
+    assert delays == sorted(delays, reverse=True) and delays[0] < 100
+
+
+@pytest.mark.parametrize("factor", [0.3, 0.02, 1e-4])
+def test_features_that_shrink_are_no_repeats(guard, factor):
+    assert rows_to_alarm(guard, factor * STREAM[:300]) <= 20
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_frozen_source_has_an_alarm_of_its_own(guard, batch, every):
+    guard(STREAM[:100])
+    rows = STREAM[100:500].clone()
+    rows[::every] = STREAM[0] + 0.01 * torch.randn(400 // every, 48)
+    calibrated = torch.cat([guard(some).calibrated for some in rows.split(batch)])
+    assert guard.drift.ongoing and guard.drift.kind == "frozen" and guard.drift.since <= 100
+    assert not calibrated[-64:].any()
+    assert guard(STREAM[500:900]).calibrated[-100:].all() and guard.drift.alarm
+
+
+@pytest.mark.parametrize("adapter", [None, "tent", "auto"])
+@pytest.mark.parametrize("frame", [torch.zeros(3, 16, 16), images(400)[0][0]], ids=["black", "old"])
+def test_a_frozen_camera_is_found(frame, adapter):
+    guard = sg.Guard(image_model(), adapter=adapter).fit(images(400))
+    guard(frame.expand(300, -1, -1, -1))
+    assert guard.drift.alarm and guard.drift.kind == "frozen"
+
+
+def test_a_slow_video_is_not_frozen(guard):
+    steps = torch.linspace(0, 1, 600)[:, None]
+    guard(torch.lerp(STREAM[STREAM_LABELS == 0][0], STREAM[STREAM_LABELS == 0][1], steps))
+    assert guard.drift.kind != "frozen"
+
+
+@pytest.mark.parametrize("share", [0.5, 0.25])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_new_class_that_passes_for_a_known_one_is_an_alarm(guard, seed, share):
+    random = torch.Generator().manual_seed(seed)
+    rows, own = STREAM[:1000].clone(), blobs(9000, classes=8, width=48, seed=5 + seed)
+    new = torch.rand(1000, generator=random) < share
+    rows[new] = own[0][own[1] == seed][: int(new.sum())]
+    guard(rows)
+    assert not guard.drift.alarm
+    guard.reset()
+    rows[new] += 0.4 * torch.randn(48, generator=random)
+    assert (guard(rows).label[new] == seed).all() and guard.drift.alarm
+
+
+@pytest.mark.parametrize("held_out", [200, 2000])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_promise_returns_soon_after_a_burst(seed, held_out):
+    guard = sg.Guard(HEAD).fit(FEATURES[:held_out])
+    rows = STREAM[700 * seed :][:800]
+    guard(rows[:100])
+    guard(4 * torch.rand(15, 48, generator=torch.Generator().manual_seed(seed)))
+    calibrated = guard(rows[100:]).calibrated
+    assert guard.drift.alarm and calibrated[300:].all()
+
+
+def test_a_lasting_trickle_of_unknowns_stays_outside_the_promise(guard):
+    rows = STREAM.clone()
+    rows[::8] = 2 * torch.randn(375, 48).relu()
+    assert not guard(rows).calibrated[500:].any()
+
+
+def test_the_held_out_data_itself_is_no_drift():
+    guard = sg.Guard(HEAD, detector="knn").fit(FEATURES)
+    assert guard(FEATURES).calibrated.all() and not guard.drift.alarm
+
+
+@pytest.mark.parametrize("adapter", [None, "neo", "auto"])
+def test_the_stream_is_saved_only_on_request(adapter, tmp_path):
+    guard = sg.Guard(HEAD, adapter=adapter).fit(FEATURES)
+    guard(SHIFTED)
+    guard.save(tmp_path / "fresh"), guard.save(tmp_path / "going", stream=True)
+    fresh, going = (sg.load(tmp_path / name, HEAD) for name in ("fresh", "going"))
+    assert guard.drift.alarm and going.drift.status() == guard.drift.status()
+    assert fresh.drift.rows == 0 and not fresh.drift.alarm
+    guard.reset()
+    assert_same_verdicts(guard(STREAM[:200]), fresh(STREAM[:200]))
+
+
+@pytest.mark.parametrize("adapter", ["neo", "auto"])
+def test_an_adapter_that_the_threshold_was_set_through_is_always_saved(adapter, tmp_path):
+    guard = sg.Guard(HEAD, adapter=adapter).fit(FEATURES)
+    guard(SHIFTED[:300])
+    guard.adapter.frozen = adapter == "neo"
+    guard.calibrate(SHIFTED[300:1000]).save(tmp_path)
+    verdict = sg.load(tmp_path, HEAD)(SHIFTED[1000:])
+    assert_same_verdicts(guard(SHIFTED[1000:]), verdict)
+    assert verdict.calibrated.all()

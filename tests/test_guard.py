@@ -5,19 +5,23 @@ from torch import nn
 import shiftguard as sg
 from shiftguard.core import store
 
-from helpers import assert_same_verdicts, blobs, image_model, images
+from helpers import assert_same_verdicts, blobs, image_model, images, linear
 
 FEATURES, LABELS, HEAD = blobs(1000)
 NORMAL = blobs(2000, seed=1)[0]
 
 
 def test_unknown_inputs_are_flagged_and_normal_ones_are_not():
-    guard = sg.Guard(HEAD, certainty=0.97).fit((FEATURES, LABELS))
-    normal, odd = guard(NORMAL), guard(4 * torch.rand(200, 12))
-    assert normal.unknown.float().mean() < 0.06 and odd.unknown.float().mean() > 0.6
+    # The unknowns are further classes of the same kind. In 12 dimensions, some would overlap.
+    features, labels, head = blobs(4000, classes=8, width=48)
+    known, head = labels < 5, linear(head.weight[:5], head.bias[:5])
+    held_out, rows = features[known][:1000], features[known][1000:]
+    guard = sg.Guard(head).fit((held_out, labels[known][:1000]))
+    normal, odd = guard(rows), guard(features[~known])
+    assert normal.unknown.float().mean() < 0.05 and odd.unknown.float().mean() > 0.8
     assert torch.equal(normal.unknown, normal.p_value <= guard.p_threshold)
     assert normal.calibrated.all() and guard.p_threshold < 0.05
-    torch.testing.assert_close(normal.logits, HEAD(NORMAL))
+    torch.testing.assert_close(normal.logits, head(rows))
     assert normal.label_name == [str(label) for label in normal.label.tolist()]
 
 

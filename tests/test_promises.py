@@ -171,7 +171,7 @@ def test_a_method_works_or_is_refused_by_name(method, setting):
 def test_saving_in_mid_stream_changes_nothing(method, tmp_path):
     setting, guard = guard_for(method)
     guard(shifted(setting, 24, seed=1))
-    guard.save(tmp_path / "guard")
+    guard.save(tmp_path / "guard", stream=True)
     loaded = sg.load(tmp_path / "guard", setting.model(), device=DEVICE)
     pickled = pickle.loads(pickle.dumps(guard))
     data = shifted(setting, 16, seed=2)
@@ -210,6 +210,7 @@ def live_tensor_bytes():
 @over([("detector", "auto"), *ADAPTERS])
 def test_memory_does_not_grow_with_the_stream(method, monkeypatch):
     monkeypatch.setattr("shiftguard.drift.monitor.HISTORY", 8)
+    monkeypatch.setattr("shiftguard.drift.repeats.WINDOW", 8)
     monkeypatch.setattr("shiftguard.adapters.auto.episode.WINDOW", 32)
     setting, guard = guard_for(method)
     data = shifted(setting, 64, seed=1)

@@ -15,15 +15,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = "".join(page.read_text(encoding="utf-8") for page in sorted(ROOT.glob("docs/api/*.md")))
 
 
-# Their docstrings are missing or incomplete. Take a name out once its own is whole.
-UNFINISHED = {
-    "AutoAdapter",
-    "AutoDetector",
-    "Comparison",
-    "compare",
-}
-
-
 def listed():
     for path in re.findall(r"^::: (\S+)", PAGES, flags=re.M):
         item = pkgutil.resolve_name(path)
@@ -55,7 +46,6 @@ METHODS = [x for x in [*METHODS, sg.detectors.MeanPooled] if x.__module__.starts
 
 
 def each(items):
-    items = [item for item in items if item.__name__ not in UNFINISHED]
     return pytest.mark.parametrize("item", items, ids=lambda item: item.__name__)
 
 

@@ -33,10 +33,15 @@ def accuracy(guard, rows, truth, batch=64):
     return float((labels == truth).float().mean())
 
 
-@pytest.mark.parametrize("rows", [slice(None), TRUTH.argsort(stable=True), TRUTH == 3])
-def test_a_clean_stream_is_answered_by_the_model_itself(guard, rows):
+@pytest.mark.parametrize(
+    ("rows", "all_calibrated"),
+    [(slice(None), True), (TRUTH.argsort(stable=True), False), (TRUTH == 3, True)],
+)
+def test_a_clean_stream_is_answered_by_the_model_itself(guard, rows, all_calibrated):
     verdict = guard(STREAM[rows])
-    assert torch.equal(verdict.logits, PLAIN(STREAM[rows]).logits) and verdict.calibrated.all()
+    assert torch.equal(verdict.logits, PLAIN(STREAM[rows]).logits) and not guard.drift.alarm
+    # Sorted, the stream dwells on a class that has 9% flagged, and those rows are not calibrated.
+    assert verdict.calibrated.all() == all_calibrated
 
 
 @pytest.mark.parametrize("batch", [1, 64])
@@ -86,7 +91,7 @@ def test_a_batch_norm_network_gets_the_streams_statistics(escalate, route, tmp_p
     guard = sg.Guard(model, adapter=AutoAdapter(escalate=escalate)).fit(images(400))
     assert accuracy(sg.Guard(model, detector=None), pixels, truth) < 0.6
     assert accuracy(guard, pixels, truth) > 0.9 and guard.adapter.correction.route == route
-    guard.save(tmp_path)
+    guard.save(tmp_path, stream=True)
     assert_same_verdicts(sg.load(tmp_path, model)(pixels[:64]), guard(pixels[:64]))
 
 
@@ -101,3 +106,22 @@ def test_unknown_rows_do_not_look_like_a_change_of_shift(guard):
     rows[::3] = 30 * torch.eye(48)[5] + torch.randn(214, 48)
     guard(rows)
     assert guard.adapter.episode.rows > 500
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("reset", [False, True])
+def test_calibrating_on_clean_data_drops_an_old_correction(guard, calibrated, reset):
+    guard(towards(0)[:300])
+    if calibrated:
+        guard.calibrate(towards(0)[300:1000])
+    if reset:
+        guard.reset()
+    verdict = guard.calibrate(STREAM[:800])(STREAM[800:])
+    assert torch.equal(verdict.logits, PLAIN(STREAM[800:]).logits) and verdict.calibrated.all()
+
+
+def test_calibrating_again_on_the_same_shift_keeps_the_correction(guard):
+    guard(towards(0)[:300])
+    guard.calibrate(towards(0)[300:700]).reset()
+    guard.calibrate(towards(0)[700:1100])
+    assert accuracy(guard, towards(0)[1100:], TRUTH[1100:]) > 0.95

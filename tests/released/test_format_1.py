@@ -15,7 +15,7 @@ from shiftguard.serving import StateFolder
 
 
 def save(guard, folder):
-    guard.save(folder)
+    guard.save(folder, stream=True)
 
 
 ARCHIVE = Path(__file__).with_name("format_1.zip")
@@ -73,8 +73,9 @@ def assert_as_released(guard, root, case):
         assert stayed.float().mean() >= 0.5
         assert torch.equal(verdict.unknown[stayed], expected["unknown"][stayed])
         assert torch.equal(verdict.calibrated, expected["calibrated"])
-    # The evidence is a product of bets on ranks, so one moved rank changes it by a factor.
-    assert_status(guard, case["after"], 0.25)
+    # The evidence is a product of bets. The monitor now tells repeats by another distance, and one
+    # row more or less changes it by a factor.
+    assert_status(guard, case["after"], 0.7)
 
 
 @pytest.mark.parametrize("name", CASES)

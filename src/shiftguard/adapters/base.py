@@ -1,6 +1,7 @@
 """What every adapter is."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -146,8 +147,19 @@ class Adapter(Method):
         """Whether `calibrate` has made a correction a part of what revision 0 means."""
         return False
 
-    def settle(self) -> None:
-        """Called by `calibrate`, once the threshold has been set through the present state."""
+    @contextmanager
+    def calibrating(self, feeds: Sequence[Feed], score: Score) -> Iterator[None]:
+        """Holds the adapter still while `calibrate` sets the threshold through it.
+
+        Args:
+            feeds: The first batches of the new in-distribution data.
+            score: The drift monitor's detector.
+        """
+        was_frozen, self.frozen = self.frozen, True
+        try:
+            yield
+        finally:
+            self.frozen = was_frozen
 
     def forward(self, feed: Feed) -> Signals:
         """Answers a batch and, unless `frozen`, learns from the rows that `feed.may_learn`.

@@ -58,7 +58,7 @@ def demo(
             if x.label is not None
         ],
     )
-    guard.reset()  # the fog has raised its drift alarm
+    guard.reset()  # the fog has raised its drift alarm, which the report would show
     if output:
         guard.save(output / "guard")
         with table_writer(output / "verdicts.csv") as write:

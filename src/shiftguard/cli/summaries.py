@@ -24,6 +24,8 @@ def describe(guard: Guard) -> list[tuple[str, object]]:
         counts = {
             "for fitting": rows.fitting,
             "for the threshold": rows.calibration,
+            "groups among those": rows.groups if rows.groups != rows.calibration else 0,
+            "frequent inputs": rows.frequent,
             "outliers": rows.outliers,
             "duplicates left out": rows.duplicates,
             "unusable": rows.skipped,
@@ -53,7 +55,10 @@ def summarise(guard: Guard, tally: Tally) -> None:
         facts.append(("Drift", guard.drift))
     if tally.uncalibrated:
         facts.append(
-            ("Outside that promise", f"{tally.uncalibrated:,} rows, by drift or adaptation")
+            (
+                "Outside that promise",
+                f"{tally.uncalibrated:,} rows, by drift, adaptation or their classes",
+            )
         )
     if tally.errors:
         facts.append(("Could not be judged", f"{tally.errors:,}; the first is {tally.first_error}"))

@@ -92,6 +92,12 @@ class Bets(Part, tag="bets"):
         self.rows, self.urn_rows = self.rows + len(values), self.urn_rows + len(values)
         return np.logaddexp.reduce(wealth, 1), new_leads.max(1)
 
+    @property
+    def leader_start(self) -> int:
+        """Where the bet with the largest lead began to win."""
+        assert self.leads is not None and self.lead_starts is not None
+        return int(self.lead_starts[self.leads.argmax()])
+
     def empty_urn(self) -> None:
         """Once the test has rejected, drifted rows must not become the reference."""
         self.urn_rows, self.urn_payoffs = 0, None
@@ -102,3 +108,23 @@ class Bets(Part, tag="bets"):
             np.full(len(self.signs), initial) if field is None else field.numpy()
             for field, initial in zip(fields, (0.0, -np.inf, 0.0, position), strict=True)
         ]
+
+
+def all_move(by: float) -> Callable[[Array], Array]:
+    """The likelihood ratio of a normal score that has moved `by` deviations."""
+    return lambda z: np.exp(by * z - by**2 / 2)
+
+
+def usual_bets(statistics: int) -> list[Bet]:
+    """Half of the wealth is on higher scores, and half on a move of any statistic."""
+
+    def some_move(share: float, by: float) -> Callable[[Array], Array]:
+        return lambda z: 1 - share + share * all_move(by)(z)
+
+    on_score = (some_move(0.1, 1.8), some_move(0.1, 1.8), some_move(0.3, 2), all_move(0.4))
+    return [Bet(0, 1.0, payoff, 1 / len(on_score)) for payoff in on_score] + [
+        Bet(statistic, sign, all_move(by), 1 / (4 * statistics))
+        for statistic in range(statistics)
+        for sign in (1.0, -1.0)
+        for by in (0.5, 1.0)
+    ]

@@ -14,7 +14,7 @@ _AXIS_ROWS = 1000
 _SKETCH = 6
 # The columns of an observation. The statistics are the score, the log length and the axes.
 CLASS, SKETCH, STATISTICS = 0, slice(1, 1 + _SKETCH**2), slice(1 + _SKETCH**2, None)
-SCORE = STATISTICS.start
+SCORE, LENGTH, AXES_FROM = range(STATISTICS.start, STATISTICS.start + 3)
 
 
 class DriftProjection(Part, tag="drift-projection"):

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shiftguard.core import Signals, progress
+from shiftguard.calibration.groups import NO_GROUP
+from shiftguard.core import Reference, Signals, progress
 from shiftguard.core.store import SignalStore
 from shiftguard.data import Batch, Source
 from shiftguard.data.labels import Labels
@@ -84,6 +85,8 @@ class Extraction:
     first_error: str | None = None
     _digests: list[int] = field(default_factory=list)
     _predictions: list[int] = field(default_factory=list)
+    _groups: list[int] = field(default_factory=list)
+    _group_codes: dict[Any, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batches: Iterable[Extracted], labelled: bool = False) -> "Extraction":
@@ -106,6 +109,18 @@ class Extraction:
         """All 0 for a model without a head."""
         return torch.tensor(self._predictions, dtype=torch.int64)
 
+    @property
+    def groups(self) -> Tensor:
+        """A code for each of the user's groups."""
+        return torch.tensor(self._groups, dtype=torch.int64)
+
+    def view(self, model: TappedModel, rows: Tensor, labels: Tensor | None = None) -> Reference:
+        """`labels` has an entry for every row that was read. By default, the predictions."""
+        rows, labels = rows.sort().values, self.predictions if labels is None else labels
+        return Reference(
+            self.store, rows, labels[rows], rows >= 0, model.head, model.probed, None, model.device
+        )
+
     def add(self, extracted: Extracted, labelled: bool) -> None:
         batch, signals = extracted.batch, extracted.signals
         good = [row for row, error in enumerate(extracted.errors) if error is None]
@@ -119,6 +134,11 @@ class Extraction:
         self.labels.extend(batch if labelled else Batch(batch.items, batch.sources), good)
         # Python lists, since a small tensor for each batch would fragment the heap.
         self._digests += extracted.digests.tolist()
+        given, codes = batch.groups or [None] * len(batch), self._group_codes
+        self._groups += [
+            NO_GROUP if given[row] is None else codes.setdefault(given[row], len(codes))
+            for row in good
+        ]
         self._predictions += (
             [0] * len(good) if signals.logits is None else signals.z.argmax(1).tolist()
         )
@@ -127,10 +147,3 @@ class Extraction:
         if self.skipped:
             message = f"Left out {self.skipped} unusable rows. The first is {self.first_error}."
             warnings.warn(message, stacklevel=4)
-
-
-def first_occurrences(digests: Tensor) -> Tensor:
-    """A mask of the rows that repeat no earlier one."""
-    mask = torch.zeros(len(digests), dtype=torch.bool)
-    mask[np.unique(digests.numpy(), return_index=True)[1]] = True
-    return mask

@@ -21,6 +21,8 @@ class RowCounts(Part, tag="row-counts"):
     duplicates: int
     skipped: int
     fitted_digests: Tensor  # so that no threshold or metric is later taken from these rows
+    groups: int | None = None  # among the calibration rows
+    frequent: int = 0
 
 
 class Fitted(Part, tag="fitted"):

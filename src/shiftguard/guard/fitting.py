@@ -3,24 +3,25 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, compress, islice
 
 import torch
 from torch import Tensor
 
 from shiftguard.adapters import Adapter, Normal
-from shiftguard.calibration.threshold import Promise, Threshold
+from shiftguard.calibration.groups import first_occurrences
+from shiftguard.calibration.threshold import Promise
 from shiftguard.core import Reference, progress
 from shiftguard.data import Source
 from shiftguard.data.spool import Spool
 from shiftguard.detectors import AutoDetector, Detector
-from shiftguard.drift.projection import SCORE, DriftProjection
-from shiftguard.drift.reference import DriftReference
+from shiftguard.drift.projection import DriftProjection
 from shiftguard.errors import require
+from shiftguard.guard.calibration import CalibrationSet, measure
 from shiftguard.guard.extraction import (
     Extraction,
     extracted_batches,
-    first_occurrences,
     prepared_batches,
 )
 from shiftguard.guard.fitted import Fitted, RowCounts
@@ -32,10 +33,9 @@ from shiftguard.guard.labelling import (
     with_probe,
 )
 from shiftguard.guard.settling import settled
-from shiftguard.guard.step import observe
+from shiftguard.guard.splitting import Split, split
 from shiftguard.models import Need, TappedModel
 
-_PLENTY = 5000  # calibration rows; more would hardly move the threshold
 _SMALL_CORPUS = 10_000_000  # characters, whose token states take some 5 GB of disk
 
 
@@ -52,6 +52,7 @@ class Job:
     wishes: Collection[Need] = ()  # gathered while the corpus is small and has no classes
     adapters: Sequence[Adapter] = ()
     checked: Sequence[Detector | Adapter] = ()  # an unsound one ends the job as early as it can
+    tested: bool = False  # some held-out rows are left for measuring the threshold
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Rows:
 
     model: TappedModel  # with its probe, if one was learnt
     fitting: Reference
-    calibration: Reference
+    calibration: CalibrationSet
+    test: tuple[Reference, Tensor]  # with how often each row came
     counts: RowCounts
     digests: Tensor  # of every row that was read
     held_out: Spool  # the first rows, for the adapters that run the model on them
@@ -75,45 +77,54 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
 
     digests = extraction.digests
     unique = first_occurrences(digests)
-    held_out, train, outliers = (rows[unique[rows]] for rows in (held_out, train, outliers))
     lost = f" once duplicates and {extraction.skipped} unusable rows are left out"
     lost += f" (first: {extraction.first_error})" if extraction.first_error else ""
-    _require_enough(job, len(held_out), lost)
+    _require_enough(job, int(unique[held_out].sum()), lost)
+    outliers = outliers[unique[outliers]]
     require(job.outliers is None or len(outliers), f"outliers has no rows{lost}.")
 
-    # Digests are random, so their order is a shuffle that the order of the rows cannot sway.
-    shuffled, count = held_out[digests[held_out].argsort()], _calibration_size(job, len(held_out))
-    calibration, fitting = shuffled[:count], torch.cat([shuffled[count:], train])
-    require(len(fitting), f"No rows remain for fitting{lost}. Add data.")
+    if job.promise or any(adapter.follows_drift for adapter in job.adapters):
+        rows = split(model, extraction, held_out, train, job.promise, job.tested)
+    else:
+        rows = Split.all_for_fitting(torch.cat([held_out[unique[held_out]], train[unique[train]]]))
+    require(len(rows.fitting), f"No rows remain for fitting{lost}. Add data.")
 
-    def view(rows: Tensor, labels: Tensor) -> Reference:
-        rows = rows.sort().values
-        unseen = ~torch.isin(rows, train)
-        return Reference(
-            store, rows, labels[rows], unseen, model.head, model.probed, None, model.device
-        )
-
-    store = extraction.store
     if model.logit_task is None:
-        classes, labels = probe_labels(model, extraction, fitting)
-        model = with_probe(model, view(fitting, labels), classes)
+        classes, labels = probe_labels(model, extraction, rows.fitting)
+        model = with_probe(model, extraction.view(model, rows.fitting, labels), classes)
     _check(model, job.checked)
     if model.probe and any(need.uses_logits for need in job.needs):
-        store = _extract_again(model, job, spools).store
+        extraction.store = _extract_again(model, job, spools).store
     labels = class_indices(model, extraction)
-    strangers = completed(view(outliers, labels)) if len(outliers) else None
     extraction.warn_of_skipped()
+
+    def view(rows: Tensor) -> Reference:
+        data = completed(extraction.view(model, rows, labels))
+        return replace(data, held_out=~torch.isin(data.rows, train))
+
+    calibration, frequent, test = rows.calibration, rows.frequent, rows.test
+    used = len(rows.fitting) + len(calibration.rows) + len(test.rows) + len(outliers)
     return Rows(
         model,
-        replace(completed(view(fitting, labels)), outliers=strangers),
-        completed(view(calibration, labels)),
+        replace(view(rows.fitting), outliers=view(outliers) if len(outliers) else None),
+        CalibrationSet(
+            view(calibration.rows),
+            calibration,
+            view(frequent.rows),
+            frequent,
+            digests[torch.cat([held_out, train])],
+            model,
+        ),
+        (view(test.rows), test.copies),
         RowCounts(
-            len(fitting),
-            count,
+            len(rows.fitting),
+            len(calibration.rows),
             len(outliers),
-            int((~unique).sum()),
+            len(digests) - used,
             extraction.skipped,
-            digests[torch.cat([fitting.sort().values, outliers])],
+            digests[torch.cat([rows.fitting, outliers])],
+            len(calibration),
+            len(frequent.shares),
         ),
         digests,
         spools[0],
@@ -126,14 +137,13 @@ def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None) -> Fitted:
     if fitted.detector:
         with progress.task(f"Fitting {fitted.detector.name}"):
             fitted.detector.fit(rows.fitting)
-            fitted.threshold = Threshold.fit(rows.calibration.map(fitted.detector), fitted.promise)
-    if adapter and adapter.follows_drift and not isinstance(fitted.detector, AutoDetector):
+    follows_drift = adapter is not None and adapter.follows_drift
+    if follows_drift and not isinstance(fitted.detector, AutoDetector):
         fitted.drift_detector = AutoDetector().fit(rows.fitting)
-    if (fitted.detector or fitted.drift_detector) and len(calibration := rows.calibration):
+    if (fitted.detector or follows_drift) and len(rows.calibration.data):
         fitted.projection = rows.fitting.shared(DriftProjection.fit)
-        observed = calibration.map(lambda signals: observe(fitted, signals, None))
-        fitted.drift = DriftReference.fit(observed, calibration.labels, calibration.classes)
-        scores = observed[:, SCORE]
+        fitted = rows.calibration.calibrated(fitted, partial(measure, fitted))
+        scores = rows.calibration.data.map(fitted.watcher) if follows_drift else None
     if adapter:
         batches = prepared_batches(rows.model, rows.held_out.source(), fitted.batch_size)
         wanted = islice(batches, math.ceil(adapter.input_rows / fitted.batch_size))
@@ -189,13 +199,6 @@ def _size(model: TappedModel, job: Job) -> int:
 def _check(model: TappedModel, methods: Sequence[Detector | Adapter]) -> None:
     for method in methods:
         method.check(model) if isinstance(method, Detector) else method.attach(model)
-
-
-def _calibration_size(job: Job, rows: int) -> int:
-    if not (job.promise or any(adapter.follows_drift for adapter in job.adapters)):
-        return 0
-    needed = job.promise.rows_needed if job.promise else 0
-    return max(needed, min(rows // 2, max(_PLENTY, 4 * needed)))
 
 
 def _require_enough(job: Job, rows: int, detail: str = "") -> None:

@@ -1,6 +1,7 @@
 """The guard: the one place where the model, the data and the methods meet."""
 
 import copy
+import logging
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ from shiftguard.guard.extraction import prepared_batches
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
 from shiftguard.guard.judging import judge, judge_adapted, watch
-from shiftguard.guard.recalibration import recalibrate
+from shiftguard.guard.recalibration import ThresholdMove, recalibrate
 from shiftguard.guard.settling import restored, saved_range
 from shiftguard.guard.stream import Stream
 from shiftguard.guard.verdict import Judged, Verdict
@@ -115,6 +116,7 @@ class Guard:
 
     def __setstate__(self, state: tuple[TappedModel, Fitted, Stream]) -> None:
         self.model, self.fitted, self.state = state
+        self.last_move: ThresholdMove | None = None
         self._lock = threading.RLock()
 
     @property
@@ -182,6 +184,8 @@ class Guard:
     def calibrate(self, held_out: Any) -> Self:
         """Sets the threshold and the drift monitor's reference again, and keeps the detector.
 
+        How far the threshold moved is logged, and kept in `last_move`.
+
         Args:
             held_out: New in-distribution data. It is scored through the frozen adapter.
 
@@ -189,11 +193,14 @@ class Guard:
             The guard.
 
         Raises:
-            ShiftguardError: The guard has no detector, or the data is too small for the promise.
+            ShiftguardError: The guard has no detector, the data is too small for the promise, or
+                the model is near chance on its labels.
         """
         self.require_fitted()
         with self._lock, plain_tensors():
-            self.fitted = recalibrate(self.model, self.fitted, self.state, self._open(held_out))
+            source = self._open(held_out)
+            self.fitted, self.last_move = recalibrate(self.model, self.fitted, self.state, source)
+        logging.getLogger("shiftguard").warning("%s", self.last_move)
         return self
 
     def __call__(self, inputs: Any) -> Verdict:
@@ -248,17 +255,27 @@ class Guard:
 
     def without_adapter(self) -> Self:
         """A guard that judges with the unadapted model, and goes on watching for drift."""
-        monitor, adapter = copy.deepcopy(self.drift), self.adapter
-        holds = self.state.calibrated_revision == 0 and not (adapter and adapter.has_baseline)
-        return self.with_stream(Stream(monitor, None, 0 if holds else None))
+        revision = 0 if self.state.is_unadapted else None
+        return self.with_stream(Stream(copy.deepcopy(self.drift), None, revision))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes everything but the model's weights, the state of the stream included."""
+    def save(self, folder: str | os.PathLike[str], *, stream: bool = False) -> None:
+        """Writes everything but the model's weights.
+
+        Args:
+            folder: A new or empty folder, or a saved guard, which is replaced.
+            stream: Whether to keep the stream too: the drift monitor with any alarm, and what the
+                adapter has learnt. An adapter that the threshold was set through is always kept.
+
+        Raises:
+            ShiftguardError: The folder holds other files or cannot be written, the model's weights
+                have changed, or a plug-in has state that it does not declare.
+        """
         self.require_fitted()
         self.model.require_unchanged(exactly=True)
         with self._lock:
             fitted = replace(self.fitted, stream_name=self.stream_name)
-            saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, self.state)
+            state = self.state if stream else self.state.at_start()
+            saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, state)
             saved.value_range = saved_range(self.model)
             saving.write(Path(folder), saved)
 

@@ -20,15 +20,21 @@ from shiftguard.models import TappedModel
 
 def judge(model: TappedModel, fitted: Fitted, prepared: Prepared) -> Judged:
     """By the unadapted model. It touches no stream, so threads and ranks may do it side by side."""
-    result = None if prepared.inputs is None else step(model, fitted, prepared.inputs)
-    return _judged(model, fitted, prepared, result)
+    if prepared.inputs is None:
+        return _judged(model, fitted, prepared, None)
+    signals, found = step(model, fitted, prepared.inputs)
+    if "observed" in found:
+        found["digests"] = prepared.inputs.digests()
+    return _judged(model, fitted, prepared, (signals, found))
 
 
 def watch(stream: Stream, judged: Judged) -> Judged:
     """Shows the result of `judge` to the stream, which must see the batches in order."""
     if stream.monitor is None or not judged.columns:
         return judged
-    drifted = stream.monitor.update(judged.columns["observed"], len(judged.errors))
+    observed, digests, flagged = (judged.columns.get(x) for x in ("observed", "digests", "unknown"))
+    assert observed is not None and digests is not None
+    drifted = stream.monitor.update(observed, len(judged.errors), digests, flagged)
     return _marked(judged, stream, drifted)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shiftguard.core.digests import digest
@@ -20,7 +21,7 @@ _CLASSES = {
 _FIELDS = {"remedy": "correction", "usual_classes": "class_counts"}
 _REFERENCE = (
     *("class_spread", "class_counts", "calm"),
-    *("median_score", "high_score", "repeat_distances"),
+    *("median_score", "high_score"),
 )
 
 
@@ -33,7 +34,7 @@ def from_format_1(content: Tree, tensors: dict[str, Tensor]) -> Tree:
         old["drift"], old["lookout"], drift_detector = map(
             own.pop, ("drift", "lookout", "detector")
         )
-    reference = old["drift"] and _split_monitor(old["drift"]["fields"])
+    reference = old["drift"] and _split_monitor(old["drift"]["fields"], tensors)
     revision = old["calibrated_revision"]
     stream = _part("stream", monitor=old["drift"], adapter=adapter, calibrated_revision=revision)
     if "pipeline" not in fields:
@@ -54,9 +55,21 @@ def _part(tag: str, **fields: Tree) -> Tree:
     return {"part": tag, "fields": fields}
 
 
-def _split_monitor(monitor: Tree) -> Tree:
+def _split_monitor(monitor: Tree, tensors: dict[str, Tensor]) -> Tree:
     fixed = {name: monitor.pop(name) for name in _REFERENCE}
-    monitor["reference"] = _part("drift-reference", bets=monitor["bets"], **fixed)
+    last_seen = monitor.pop("last_seen")
+    if last_seen:  # they get positions, which count up to the stream's end
+        rows = decode(last_seen, tensors)
+        positions = torch.arange(monitor["rows"] - len(rows), monitor["rows"])
+        tensors["recent"] = torch.cat([rows, positions[:, None]], 1)[rows.isfinite().all(1)]
+    monitor["repeats"] = _part(
+        "repeat-filter",
+        log_length=float(decode(fixed["calm"], tensors)[0, 1]),
+        run_distances=monitor.pop("repeat_distances"),
+        recent=last_seen and {"tensor": "recent"},
+    )
+    shared = {name: monitor[name] for name in ("bets", "repeats")}
+    monitor["reference"] = _part("drift-reference", **shared, **fixed)
     return monitor["reference"]
 
 

@@ -46,7 +46,7 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         found["confidence"] = signals.logits.softmax(1).amax(1)
     if fitted.detector and fitted.threshold:
         found["score"] = fitted.detector(signals)
-        found["p_value"], found["unknown"] = fitted.threshold(found["score"])
+        found["p_value"], found["unknown"] = fitted.threshold(found["score"], signals)
         judged = judged & ~found["score"].isnan()
     return {name: _filled(name, x, judged) for name, x in found.items()} | {"judged": judged}
 

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from shiftguard.adapters.base import Adapter, Feed, Finding
 from shiftguard.core import Inputs, Signals
-from shiftguard.drift.monitor import DriftMonitor
+from shiftguard.drift.monitor import SAMPLE_EVERY, DriftMonitor
+from shiftguard.drift.projection import SCORE
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.step import observe
 from shiftguard.models import TappedModel
 from shiftguard.parts import Part
-
-_SAMPLE_EVERY = 8  # rows, where the monitor needs an unadapted pass of its own
 
 
 class Stream(Part, tag="stream"):
@@ -55,6 +54,18 @@ class Stream(Part, tag="stream"):
         revision = self.adapter.revision if self.adapter else 0
         return revision is not None and revision == self.calibrated_revision
 
+    @property
+    def is_unadapted(self) -> bool:
+        """Whether the threshold was set for the unadapted model."""
+        return self.calibrated_revision == 0 and not (self.adapter and self.adapter.has_baseline)
+
+    def at_start(self) -> "Stream":
+        """A copy that has seen no row. It keeps an adapter that the threshold was set through."""
+        stream = self.restarted()
+        if self.keeps_promise and self.calibrated_revision != 0:
+            stream.adapter, stream.calibrated_revision = self.adapter, self.calibrated_revision
+        return stream
+
     def adapt(self, fitted: Fitted, feed: Feed, rows: int) -> tuple[Signals, Tensor]:
         """The adapted signals, and which rows are drifted. `rows` counts unusable ones too."""
         drifted = self._watch_source(fitted, feed, rows) if self.monitor else torch.tensor(False)
@@ -70,12 +81,16 @@ class Stream(Part, tag="stream"):
         assert self.monitor is not None and self.adapter is not None
         position, seen = self.monitor.rows, feed
         if not (feed.needs or self.adapter.reads_source):
-            sample = torch.arange(len(feed.inputs))[-position % _SAMPLE_EVERY :: _SAMPLE_EVERY]
+            sample = torch.arange(len(feed.inputs))[-position % SAMPLE_EVERY :: SAMPLE_EVERY]
             seen = Feed(feed.model, replace(feed.inputs, keep_output=False)[sample])
-        source = seen.source if len(seen.inputs) else None
+        source, flagged = seen.source if len(seen.inputs) else None, None
         observed = observe(fitted, source, seen.inputs) if source else torch.empty(0, 0)
-        drifted = self.monitor.update(observed, rows)
+        if source and fitted.threshold and not fitted.drift_detector and self.is_unadapted:
+            flagged = fitted.threshold(observed[:, SCORE], source)[1]
+        digests = seen.inputs.digests() if source else torch.empty(0)
+        drifted = self.monitor.update(observed, rows, digests, flagged)
         if self.adapter.follows_drift:
+            shifted = self.monitor.ongoing and self.monitor.kind != "frozen"
             usable = source and source[source.finite()]
-            feed.finding = Finding(self.monitor.ongoing, position, usable, fitted.watcher)
-        return drifted if seen is feed else torch.tensor(self.monitor.ongoing)
+            feed.finding = Finding(shifted, position, usable, fitted.watcher)
+        return drifted if seen is feed else torch.tensor(self.monitor.void_since is not None)

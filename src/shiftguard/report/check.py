@@ -59,7 +59,11 @@ class CheckReport(Tally):
                 self._flagged.update(verdict.label[verdict.unknown].tolist())
         if verdict.score is not None and verdict.unknown is not None:
             drift = self._guard.drift
-            self._scores.add(verdict.score.numpy())
+            threshold, scores = self._guard.fitted.threshold, verdict.score
+            if threshold and threshold.scales and verdict.label is not None:  # as the threshold's
+                device = threshold.scores.device
+                scores = threshold.scales(scores.to(device), verdict.label.to(device)).cpu()
+            self._scores.add(scores.numpy())
             self._timeline.add(verdict.unknown.numpy(), None if drift is None else drift.evidence)
 
     def html(self) -> str:

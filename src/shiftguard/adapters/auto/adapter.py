@@ -1,13 +1,10 @@
-"""Adaptation that is safe to leave on.
+"""Adaptation that is safe to leave on."""
 
-It changes nothing until the drift monitor's alarm. It then tries the stream's BatchNorm
-statistics against the unadapted model, keeps the one that the model finds more familiar, and
-re-centres as far as the class mix allows. It starts afresh when the shift changes, and stops when
-it ends.
-"""
-
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from shiftguard.adapters._shared.forked import ForkAdapter
@@ -25,9 +22,27 @@ _NORMAL_ROWS = 10
 
 
 class AutoAdapter(ForkAdapter):
+    """Test-time adaptation that changes nothing until the drift monitor's alarm.
+
+    It then tries the stream's BatchNorm statistics (arXiv 2006.16971) against the unadapted model,
+    and keeps the one that the model finds more familiar. It re-centres as NEO does (arXiv
+    2510.05635), as far as the class mix allows:
+
+        h' = h − strength·(μ_stream − μ_source),      0 ≤ strength ≤ 1
+
+    It starts afresh when the shift changes, and stops when it ends.
+
+    Args:
+        escalate: Whether to go on to NCTTA while the stream's classes are balanced. Off by default.
+
+    Raises:
+        UnsoundError: The model has no linear head of classes that exclude each other.
+        ShiftguardError: There are fewer than 20 held-out rows.
+    """
+
     name = "auto"
     needs_held_out = follows_drift = True
-    escalate: bool = False  # to NCTTA, while the stream's classes are balanced
+    escalate: bool = False
 
     normal_scores: tuple[float, float] = fitted()  # their lower quartile and 95th percentile
     usual: SourceStatistics = fitted()
@@ -60,9 +75,24 @@ class AutoAdapter(ForkAdapter):
         if self.escalation:
             self.escalation.reset()
 
-    def settle(self) -> None:
-        """Makes the present correction the one for in-distribution data."""
-        self.baseline, self.correction, self.episode = self.correction or self.baseline, None, None
+    @contextmanager
+    def calibrating(self, feeds: Sequence[Feed], score: Score) -> Iterator[None]:
+        """The data need not be like the stream or the last calibration. So of their corrections,
+        and none, the one under which it looks most familiar becomes the baseline."""
+
+        def strangeness(correction: Correction) -> float:
+            scores = [score(correction.centred(self._run(feed, correction))) for feed in feeds]
+            return float(torch.cat(scores).nanmedian()) if feeds else 0.0
+
+        before = self.baseline, self.correction, self.episode
+        best = min(filter(None, (Correction(), self.baseline, self.correction)), key=strangeness)
+        self.baseline, self.correction, self.episode = best, None, None
+        try:
+            with super().calibrating(feeds, score):
+                yield
+        except BaseException:
+            self.baseline, self.correction, self.episode = before
+            raise
 
     @property
     def has_baseline(self) -> bool:

@@ -1,10 +1,6 @@
-"""The default detector: several cheap ones on one scale, with weights that suit the data.
+"""The default detector."""
 
-    s = Σ_k w_k · (s_k − median_k) / IQR_k,        with far tails damped
-
-It sees only the fitting rows, so the threshold's guarantee holds whatever it chooses.
-"""
-
+import math
 from contextlib import suppress
 from typing import Self
 
@@ -39,14 +35,57 @@ class Scales(Part, tag="scales"):
         return _TAIL * ((scores - self.medians) / (_TAIL * self.spreads)).asinh()
 
 
+class Envelope(Part, tag="envelope"):
+    """How far in-distribution rows go: up each member's scale, and both ways in their length."""
+
+    edges: Tensor  # [members + 2]
+    margins: Tensor
+    lowest: float  # of the weighted sums
+    highest: float
+
+    @classmethod
+    def of(cls, values: Tensor, sums: Tensor) -> Self:
+        """The fewer the rows, the less their range says, and the wider the margin."""
+        low, high = values.aminmax(dim=0)
+        margins = ((high - low) * (0.5 + 10 / len(values))).clamp_min(0.05)
+        return cls(high, margins, *map(float, sums.aminmax()))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """The lowest usual sum at an edge, and the highest a margin beyond it."""
+        outside = ((values - self.edges) / self.margins).amax(1)
+        return self.lowest + outside.asinh() / math.asinh(1) * (self.highest - self.lowest)
+
+
+def _log_lengths(signals: Signals) -> Tensor:
+    """[rows, 2]: the log of the features' length, and its negative."""
+    log_length = signals.features.square().sum(1, keepdim=True).clamp_min(1e-30).log() / 2
+    return torch.cat([log_length, -log_length], 1)
+
+
 class AutoDetector(Detector):
+    """Several cheap detectors on one scale, with weights that suit the data.
+
+        s = Σ_k w_k · (s_k − median_k) / IQR_k,        with far tails damped
+
+    A row on which one member, or the length of the features, is far outside all that
+    in-distribution rows show gets a high score whatever the others say. It sees only the fitting
+    rows, so the conformal guarantee holds whatever it chooses. It has no options.
+
+    Attributes:
+        reasons: What it chose, and why.
+
+    Raises:
+        ShiftguardError: There are fewer than 4 rows to fit on.
+    """
+
     name = "auto"
     needs_head = False
 
     members: list[Detector] = fitted()
     scales: Scales = fitted()
     weights: Tensor = fitted()
-    reasons: list[str] = fitted()  # what it chose, and why
+    reasons: list[str] = fitted()
+    envelope: Envelope | None = fitted()
 
     def wishes(self, model: TappedModel) -> tuple[Need, ...]:
         if model.modality.few_tokens and model.logit_task is None:
@@ -59,12 +98,15 @@ class AutoDetector(Detector):
 
     def fit(self, data: Reference) -> Self:
         require(len(data) >= 4, f"auto needs 4 rows to fit on, and has {len(data)}. Add data.")
-        self.members, self.scales, self.weights, self.reasons = data.shared(_choose)
+        self.members, self.scales, self.weights, self.reasons, self.envelope = data.shared(_choose)
         return self
 
     def forward(self, signals: Signals) -> Tensor:
         scaled: Tensor = self.scales(torch.stack([member(signals) for member in self.members], 1))
-        return scaled @ self.weights
+        total = scaled @ self.weights
+        if self.envelope is None:  # saved by the first release
+            return total
+        return total.maximum(self.envelope(torch.cat([scaled, _log_lengths(signals)], 1)))
 
     @property
     def explains(self) -> bool:
@@ -74,7 +116,7 @@ class AutoDetector(Detector):
         return next(member for member in self.members if member.explains).explain(signals)
 
 
-def _choose(data: Reference) -> tuple[list[Detector], Scales, Tensor, list[str]]:
+def _choose(data: Reference) -> tuple[list[Detector], Scales, Tensor, list[str], Envelope]:
     split = ValidationSplit.of(data)
     plan = plan_for(data, split.fitting)
     known, outliers = split.scores(plan.members)
@@ -89,7 +131,10 @@ def _choose(data: Reference) -> tuple[list[Detector], Scales, Tensor, list[str]]
     weights = weights[kept] / weights[kept].sum()
     shares = sorted(zip(weights.tolist(), map(str, members), strict=True), reverse=True)
     chosen = ", ".join(f"{share:.0%} {name}" for share, name in shares)
-    return members, Scales.of(known[:, kept]), weights, [chosen, *plan.reasons]
+    scales = Scales.of(known[:, kept])
+    scaled = scales(known[:, kept])
+    envelope = Envelope.of(torch.cat([scaled, split.known.map(_log_lengths)], 1), scaled @ weights)
+    return members, scales, weights, [chosen, *plan.reasons], envelope
 
 
 def _useful(plan: Plan, left_out: ValidationSplit) -> Tensor:

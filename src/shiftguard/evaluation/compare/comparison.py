@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shiftguard.calibration.threshold import Promise, Threshold
+from shiftguard.calibration.threshold import Promise
 from shiftguard.core import plain_tensors, progress
 from shiftguard.data import Data, Source, open_data
 from shiftguard.detectors import Detector, Reference, registry
@@ -40,15 +40,28 @@ def compare(
     batch_size: int | None = None,
     **model_options: Any,
 ) -> Comparison:
-    """Fits detectors as `Guard.fit` would, and ranks them by AUROC.
+    """Fits out-of-distribution detectors as `Guard.fit` would, and ranks them by AUROC.
 
     Args:
-        unknown: Inputs that should be flagged, or a dict of such sets by name.
-        known: Normal inputs to measure on. By default, the part of `held_out` that no detector
-            is fitted on.
+        model: A hub name, a model folder or an `nn.Module`. It runs once on each input.
+        held_out: In-distribution data that the model was not trained on.
+        unknown: Out-of-distribution inputs, or a dict of such sets by name.
+        known: In-distribution inputs to measure on. Without them, a quarter of `held_out` is
+            set aside, which neither a detector nor a threshold sees.
+        train: More in-distribution data, for the probe and the detectors' statistics only.
+        outliers: Examples of out-of-distribution inputs, to fit with.
         detectors: Names or configured detectors. By default, all that need one pass.
         extra_passes: Adds those that run the model again, and AP-OOD for images.
-        model_options: `head`, `preprocess`, `classes`, `task` and `device`, as for `Guard`.
+        false_alarms: The share of in-distribution inputs that a threshold may flag.
+        certainty: The probability, over the calibration sample, that this share holds.
+        batch_size: Rows at a time.
+        **model_options: `head`, `preprocess`, `classes`, `task` and `device`, as for `Guard`.
+
+    Returns:
+        The ranking, with the reason for each detector that is unsound for this model.
+
+    Raises:
+        ShiftguardError: The data is unreadable, or too small for the promise.
     """
     promise = Promise(false_alarms, certainty)
     listed = [detectors] if isinstance(detectors, str | Detector) else detectors
@@ -76,12 +89,13 @@ def compare(
     with plain_tensors():
         normal = open_data(held_out, tapped.modality)
         job = Job(normal, read(train), read(outliers), promise, batch_size, needs)
-        data = read_rows(tapped, job)
+        data = read_rows(tapped, replace(job, tested=known is None))
+        others = (_test_rows(data, x, needs, batch_size) for x in unknown_sources.values())
         trial = _Trial(
             data,
             promise,
             _test_rows(data, known_source, needs, batch_size) if known_source else None,
-            {name: _test_rows(data, x, needs, batch_size) for name, x in unknown_sources.items()},
+            {name: rows for name, (rows, _) in zip(unknown_sources, others, strict=True)},
         )
         standings, refused = [], {}
         with progress.task("Fitting detectors", len(candidates)) as advance:
@@ -100,25 +114,23 @@ def _is_cheap(detector: Detector, model: TappedModel) -> bool:
     return not detector.extra_passes and (detector.name != "ap-ood" or model.modality.few_tokens)
 
 
-def _test_rows(data: Rows, source: Source, needs: Collection[Need], batch_size: int) -> Reference:
-    """The usable rows of a source that no detector was fitted on."""
-    extraction = Extraction.of(extracted_batches(data.model, source, needs, batch_size))
-    rows = extraction.rows[~torch.isin(extraction.digests, data.counts.fitted_digests)]
-    require(len(rows), f"{source.name} has no usable rows beside those that were fitted on.")
-    return replace(
-        data.calibration,
-        store=extraction.store,
-        rows=rows,
-        labels=extraction.predictions[rows],
-        held_out=rows >= 0,
-    )
+def _test_rows(
+    rows: Rows, source: Source, needs: Collection[Need], batch_size: int
+) -> tuple[Reference, Tensor]:
+    """The usable rows of a source that no detector was fitted on, and which set no threshold."""
+    read = Extraction.of(extracted_batches(rows.model, source, needs, batch_size))
+    frequent = torch.isin(read.digests, rows.digests[rows.calibration.frequent.rows])
+    new = read.rows[frequent | ~torch.isin(read.digests, rows.counts.fitted_digests)]
+    require(len(new), f"{source.name} has no usable rows beside those that were fitted on.")
+    calibrating = torch.isin(read.digests[new], rows.digests[rows.calibration.data.rows])
+    return read.view(rows.model, new), ~calibrating
 
 
 @dataclass(frozen=True)
 class _Trial:
     data: Rows
     promise: Promise
-    known: Reference | None
+    known: tuple[Reference, Tensor] | None
     unknown: dict[str, Reference]
 
     def standing(self, detector: Detector) -> Standing:
@@ -139,16 +151,27 @@ class _Trial:
                 rows += len(signals)
             return torch.cat(scores)
 
-        calibration_scores = score(calibration)
-        threshold = Threshold.fit(calibration_scores, self.promise)
-        known = score(self.known) if self.known else calibration_scores
+        def flags(data: Reference, scores: Tensor) -> Tensor:
+            parts = iter(scores.to(model.device).split([len(x) for x, _ in data.chunks()]))
+            return data.map(lambda signals: threshold(next(parts), signals)[1]).cpu().double()
+
+        known = score(calibration.data)
+        threshold = calibration.threshold(known.to(model.device), self.promise)
+        test, counts = self.known or self.data.test
+        false_alarms = None
+        if len(test):
+            scores = score(test)
+            if counts.any():
+                false_alarms = float((flags(test, scores) * counts).sum() / counts.sum())
+            # The ranking needs no threshold, so without `known` it has the calibration rows too.
+            known = scores if self.known else torch.cat([known, scores])
         unknown = {name: score(data) for name, data in self.unknown.items()}
-        caught = [float(threshold(scores)[1].float().mean()) for scores in unknown.values()]
+        caught = [float(flags(self.unknown[name], x).mean()) for name, x in unknown.items()]
         return Standing(
             detector=str(detector),
             metrics=evaluate(known, *unknown.values()),
             caught=sum(caught) / len(caught),
-            false_alarms=float(threshold(known)[1].float().mean()),
+            false_alarms=false_alarms,
             fit_seconds=fit_seconds,
             ms_per_row=1000 * (score_seconds / rows + _seconds_to_gather(model, detector)),
             known_scores=known,

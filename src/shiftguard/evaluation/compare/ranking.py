@@ -15,21 +15,35 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Standing:
-    """One detector. Figures are means over the unknown sets."""
+    """One detector's figures, as means over the out-of-distribution sets.
+
+    Attributes:
+        detector: Its name, with the options that differ from their defaults.
+        metrics: AUROC, AUPR and both forms of FPR95, each with a 95% interval.
+        caught: The share of unknown rows that a guard with this detector would flag.
+        false_alarms: The share of known rows that it flags, among those that neither it nor its
+            threshold has seen. None if there are no such rows.
+        fit_seconds: Statistics that detectors share are billed to the first.
+        ms_per_row: On top of the model's own pass.
+        known_scores: Of the in-distribution rows that the metrics come from.
+        unknown_scores: Of each out-of-distribution set.
+    """
 
     detector: str
     metrics: dict[str, Estimate]
-    caught: float  # the share of unknown rows that a guard with this detector would flag
-    false_alarms: float  # and the share of known ones
-    fit_seconds: float  # statistics that detectors share are billed to the first
-    ms_per_row: float  # on top of the model's own pass
+    caught: float
+    false_alarms: float | None
+    fit_seconds: float
+    ms_per_row: float
     known_scores: Tensor = field(repr=False)
     unknown_scores: dict[str, Tensor] = field(repr=False)
 
     def auroc_by_set(self) -> dict[str, float]:
+        """The AUROC on each out-of-distribution set, by its name."""
         return {name: auroc(self.known_scores, x) for name, x in self.unknown_scores.items()}
 
     def record(self) -> dict[str, Any]:
+        """The figures as one row of a table."""
         record: dict[str, Any] = {"detector": self.detector}
         for name, (value, low, high) in self.metrics.items():
             record |= {name: value, f"{name}_low": low, f"{name}_high": high}
@@ -41,13 +55,23 @@ class Standing:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """What `compare` finds. `result[name]` is one detector's `Standing`.
+
+    Attributes:
+        model: Its name.
+        promise: What the thresholds were set for.
+        standings: The best AUROC first.
+        refused: Each unsound detector, with the reason.
+    """
+
     model: str
     promise: Promise
-    standings: list[Standing]  # best AUROC first
-    refused: dict[str, str]  # each unsound detector, with the reason
+    standings: list[Standing]
+    refused: dict[str, str]
 
     @property
     def best(self) -> Standing:
+        """The first of `standings`."""
         return self.standings[0]
 
     def __getitem__(self, detector: str) -> Standing:
@@ -60,6 +84,7 @@ class Comparison:
         return ranked + [blank | {"detector": k, "refused": v} for k, v in self.refused.items()]
 
     def to_pandas(self) -> "pandas.DataFrame":
+        """`records`, as a DataFrame."""
         import pandas
 
         return pandas.DataFrame(self.records())
@@ -76,6 +101,7 @@ class Comparison:
         return answer
 
     def table(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the rows that the command line prints."""
         header = ["Detector", "AUROC", "95% interval", "Caught", "Fit, s", "ms a row"]
         rows = [
             [

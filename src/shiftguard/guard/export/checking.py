@@ -37,7 +37,7 @@ def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
         if graph.adapter:
             expected["next_state"] = graph.state()
         if fitted.threshold:  # a score that rounds differently may cross a calibration score
-            expected["p_value"], expected["unknown"] = fitted.threshold(found["score"])
+            expected["p_value"], expected["unknown"] = fitted.threshold(found["score"], signals)
         for name, values in found.items():
             scale = fitted.threshold.scores if name == "score" and fitted.threshold else None
             require(

@@ -1,0 +1,100 @@
+"""The threshold and the drift monitor's reference, from rows that nothing was fitted on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shiftguard.calibration.class_scales import ClassScales, cross_fitted, has_hard_class
+from shiftguard.calibration.frequent import FrequentInputs
+from shiftguard.calibration.groups import Frequent, Groups, first_occurrences
+from shiftguard.calibration.threshold import Promise, Threshold
+from shiftguard.core import Reference, Signals
+from shiftguard.drift.coverage import Coverage
+from shiftguard.drift.reference import DriftReference, rows_for_one
+from shiftguard.drift.repeats import RepeatFilter
+from shiftguard.guard.fitted import Fitted
+from shiftguard.guard.step import observe
+from shiftguard.models import TappedModel
+
+_ROUNDING = 1e-6
+Measure = Callable[[Signals], Tensor]
+
+
+@dataclass(frozen=True)
+class CalibrationSet:
+    data: Reference
+    groups: Groups  # of the rows of `data`
+    frequent_data: Reference
+    frequent: Frequent
+    digests: Tensor  # of every held-out row
+    model: TappedModel
+
+    @property
+    def _classifies(self) -> bool:
+        return self.model.logit_task == "classification"
+
+    def threshold(self, scores: Tensor, promise: Promise) -> Threshold:
+        weights = self.groups.weights
+        # A tie with a calibration row must not be broken by another batch's rounding.
+        spread = scores.max() - scores.min()
+        scores = scores + _ROUNDING * (scores.abs() + spread.nan_to_num(0, 0, 0))
+        threshold = Threshold.fit(scores, promise, weights)
+        if self._classifies:
+            predicted = self.data.map(lambda signals: signals.z.argmax(1)).cpu()
+            by_class = (scores.cpu(), predicted, weights, self.data.classes)
+            hard = has_hard_class(
+                threshold(scores)[1].cpu(), predicted, weights, promise.false_alarms
+            )
+            if scales := hard and ClassScales.fit(*by_class):
+                scaled = cross_fitted(*by_class, self.groups.group).to(scores.device)
+                threshold = Threshold.fit(scaled, promise, weights)
+                threshold.scales = scales.to(scores.device)
+        if len(self.frequent_data):
+            features = self.frequent_data.map(lambda signals: signals.features)
+            threshold.frequent = FrequentInputs.fit(features, self.frequent.input, self.model.dtype)
+        return threshold
+
+    def calibrated(self, fitted: Fitted, measure: Measure) -> Fitted:
+        """With a new threshold and drift reference. `measure` gives each row's score for the
+        verdict and, after it, what the monitor sees."""
+        measured = self.data.map(measure)
+        scores, drift = measured[:, 0].contiguous(), self._drift_reference(measured[:, 1:], measure)
+        threshold = self.threshold(scores, fitted.promise) if fitted.detector else None
+        if threshold and self._classifies:
+            predicted = self.data.map(lambda signals: signals.z.argmax(1))
+            flagged = threshold(threshold.scales(scores, predicted) if threshold.scales else scores)
+            drift.coverage = self._coverage(flagged[1], drift, fitted.promise)
+        return replace(fitted, threshold=threshold, drift=drift, stream_name=None)
+
+    def _drift_reference(self, observed: Tensor, measure: Measure) -> DriftReference:
+        rows = observed.cpu().double().numpy()
+        frequent = rows[:0]
+        if len(self.frequent_data):
+            first = first_occurrences(self.frequent.input)
+            ones = self.frequent_data[first].map(measure)[:, 1:].cpu().double()
+            frequent = ones[self.frequent.input[first].argsort()].numpy()
+        stride = rows_for_one(rows, self.groups.group.numpy())
+        single = self.groups.representatives(one_of_each=stride > 1).numpy()
+        repeats = RepeatFilter.fit(rows[single], stride, frequent, self.frequent.shares)
+        labels = self.data.labels.numpy()[single]
+        reference = DriftReference.fit(rows[single], labels, self.data.classes, repeats)
+        reference.seen = self.digests.unique()
+        return reference
+
+    def _coverage(self, flagged: Tensor, reference: DriftReference, promise: Promise) -> Coverage:
+        """A class is covered if it has rows enough for the promise, and not clearly more flags."""
+        weights, labels, classes = self.groups.weights, self.data.labels, self.data.classes
+        rows, flags = (labels.bincount(x, classes) for x in (weights, weights * flagged.cpu()))
+        allowed = promise.false_alarms * rows
+        covered = (rows >= promise.rows_needed) & (flags <= allowed + 1.5 * allowed.sqrt())
+        return Coverage.fit(reference.class_counts.numpy(), covered, promise.false_alarms)
+
+
+def measure(fitted: Fitted, source: Signals, answer: Signals | None = None) -> Tensor:
+    """[rows, 1 + columns]: the score of the `answer`, and the observation of the `source`."""
+    score = (fitted.detector or fitted.watcher)(source if answer is None else answer)
+    shared = answer is None and not (fitted.detector and fitted.drift_detector)
+    observed = observe(fitted, source, None, score if shared else None)
+    return torch.cat([score[:, None], observed.to(score)], 1)
