@@ -68,7 +68,8 @@ def _judged(
         and (flagged := found["unknown"] & found["judged"]).any()
     ):
         rows = torch.tensor(list(compress(range(len(ran)), ran)))[flagged].tolist()
-        contributions = detector.explain(signals[flagged.to(signals.features.device)])
+        chosen = signals if flagged.all() else signals[flagged.to(signals.features.device)]
+        contributions = detector.explain(chosen)
         parts = model.modality.explain(
             contributions, prepared.inputs[flagged], [texts[row] for row in rows]
         )

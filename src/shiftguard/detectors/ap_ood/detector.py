@@ -1,6 +1,7 @@
 """AP-OOD."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -31,6 +32,7 @@ _UNTRAINED = Recipe(
 # Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
 _HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (8.0, 1.0)
 _TINY = 1e-30
+_LONG, _PIECE = 16384, 4096  # tokens: a longer row is scored in pieces
 
 
 class APOOD(TokenDetector):
@@ -207,7 +209,10 @@ class APOOD(TokenDetector):
         )
 
     def forward(self, signals: Signals) -> Tensor:
-        distances = [self._distances(self._whitened(x)) for x in self.source.groups(signals)]
+        distances = [
+            self._of_long_rows(x)[0] if _is_long(x) else self._distances(self._whitened(x))
+            for x in self.source.groups(signals)
+        ]
         return self._evidence(torch.cat(distances)).logsumexp(1)
 
     @property
@@ -217,12 +222,37 @@ class APOOD(TokenDetector):
     def explain(self, signals: Signals) -> Ragged:
         """Each view's share of the score, dealt out to the tokens. A row's add up to 1."""
         parts = []
-        for tokens in map(self._whitened, self.source.groups(signals)):
-            distances = self._distances(tokens)
+        for tokens in self.source.groups(signals):
+            if _is_long(tokens):
+                distances, by_view = self._of_long_rows(tokens)
+            else:
+                white = self._whitened(tokens)
+                distances = self._distances(white)
+                by_view = torch.stack([view.contributions(white) for view in self.views], 1)
             shares = self._evidence(distances).softmax(1) / distances.clamp_min(_TINY)
-            by_view = torch.stack([view.contributions(tokens) for view in self.views], 1)
             parts.append((by_view * shares[tokens.row]).sum(1))
         return Ragged(torch.cat(parts), signals.ragged(self.source.key).lengths)
+
+    def _of_long_rows(self, tokens: Ragged) -> tuple[Tensor, Tensor]:
+        """[rows, views] distances and [tokens, views] contributions, a few tokens at a time."""
+        distances, contributions = [], []
+        for row in tokens.values.split(tokens.lengths.tolist()):
+            results = [view.over_pieces(partial(self._pieces, row)) for view in self.views]
+            distances.append(torch.stack([distance for distance, _ in results], 1))
+            contributions.append(torch.stack([by_token for _, by_token in results], 1))
+        return torch.cat(distances), torch.cat(contributions)
+
+    def _pieces(self, row: Tensor) -> Iterator[Ragged]:
+        mean = row.mean(0)
+        for piece in row.split(_PIECE):
+            white = self.whitening.of_piece(piece, mean) if self.whitening else piece
+            yield Ragged.from_padded(white[None])
+
+
+def _is_long(tokens: Ragged) -> bool:
+    if torch.compiler.is_compiling() or len(tokens.values) <= _LONG:
+        return False
+    return int(tokens.lengths.max()) > _LONG
 
 
 def _has_unit_features(data: Reference) -> bool:

@@ -75,9 +75,15 @@ class AttentionHeads(Part, tag="attention-heads"):
         unknown = -torch.expm1(-_distance(self.pool(outliers), prototype))
         return spread - outlier_weight * unknown.clamp_min(1e-12).log().mean()
 
-    def contributions(self, tokens: Ragged) -> Tensor:
+    def over_pieces(self, pieces: Callable[[], Iterable[Ragged]]) -> tuple[Tensor, Tensor]:
+        """The distance and the contributions of one row, which is never whole in memory."""
+        pooled = Pooled.of_corpus(map(self.pool, pieces()))
+        parts = [self.contributions(piece, pooled) for piece in pieces()]
+        return _distance(pooled, self.prototype), torch.cat(parts)
+
+    def contributions(self, tokens: Ragged, pooled: Pooled | None = None) -> Tensor:
         """A number for each token. Those of a row add up to its distance."""
-        scores, pooled = _scores(tokens, self._scaled_queries()), self.pool(tokens)
+        scores, pooled = _scores(tokens, self._scaled_queries()), pooled or self.pool(tokens)
         pulls = (_exp_below(scores, pooled.log_mass, tokens) * (scores - self.prototype)).sum(1)
         return (pulls * (pooled.value - self.prototype)[tokens.row]).mean(1)
 

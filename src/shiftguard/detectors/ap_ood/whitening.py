@@ -1,6 +1,6 @@
 """Token states in units of their normal spread, and the run of tokens that lies farthest out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import torch
@@ -27,6 +27,11 @@ class TokenWhitening(Part, tag="token-whitening"):
     def forward(self, tokens: Ragged) -> Ragged:
         centred = _scaled(tokens, self.unit_mean) - self.origin
         return Ragged(linear(centred, self.directions.T), tokens.lengths)
+
+    def of_piece(self, piece: Tensor, mean: Tensor) -> Tensor:
+        """Some tokens of a row, whose tokens have this `mean`."""
+        scaled = piece / mean.norm().clamp_min(1e-12) if self.unit_mean else piece
+        return linear(scaled - self.origin, self.directions.T)
 
 
 def mahalanobis_queries(white: Iterable[Ragged]) -> Tensor:
@@ -79,6 +84,12 @@ class OddestSpan(Part, tag="oddest-span"):
             torch.zeros_like(white.lengths).scatter_reduce(0, row, ends, "amax")[row] - place
         )
         return _distances(white) * ((before_end >= 0) & (before_end < self.size))
+
+    def over_pieces(self, pieces: Callable[[], Iterable[Ragged]]) -> tuple[Tensor, Tensor]:
+        """The distance and the contributions of one row, which is never whole in memory."""
+        lengths = torch.cat([_distances(piece).sqrt() for piece in pieces()])[:, None]
+        row = Ragged(lengths, torch.tensor([len(lengths)], device=lengths.device))
+        return self(row), self.contributions(row)
 
     def _sums(self, white: Ragged) -> Ragged:
         distances = Ragged(_distances(white), white.lengths)
