@@ -145,3 +145,13 @@ def test_splits_are_no_classes(names, labels, tmp_path):
 )
 def test_a_class_may_be_called_train(names, labels, tmp_path):
     assert [row.label for row in rows_of(folder_of(tmp_path, *names))] == labels
+
+
+def test_stress_with_a_transform_that_takes_only_grey():
+    def transform(image):
+        return torch.tensor(np.array(image.resize((16, 16)))).view(1, 16, 16) / 255
+
+    model, pictures = nn.Sequential(*convolution()).eval(), [x.convert("L") for x in PICTURES]
+    labels = model(torch.stack(list(map(transform, pictures)))).argmax(1)
+    options = {"preprocess": transform, "adapters": [], "shifts": "contrast", "rows": 16}
+    assert sg.stress(model, (pictures, labels), **options).mean("none", "single", "clean") == 1

@@ -145,3 +145,17 @@ def test_signed_bytes(tmp_path):
     Image.fromarray(stored).save(tmp_path / "a.tif", tiffinfo={339: 2})
     picture = decode(tmp_path / "a.tif", value_range=ValueRange(-128, 127, "stated"))
     assert np.array_equal(np.asarray(picture)[..., 0], GREY[0])
+
+
+@pytest.mark.parametrize("stated", [None, (0, 4095)])
+def test_stress_measures_too(stated):
+    labels = expected().argmax(1)
+    options = {"preprocess": picture_transform(), "adapters": "auto", "shifts": "contrast"}
+    deep, plain = (
+        sg.stress(image_model(), data, rows=32, **options).records()
+        for data in (
+            sg.Data((TWELVE_BITS, labels), value_range=stated),
+            (GREY.astype("u1"), labels),
+        )
+    )
+    assert [x["accuracy"] for x in deep] == [x["accuracy"] for x in plain]

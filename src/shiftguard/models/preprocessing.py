@@ -31,7 +31,8 @@ def given_preprocessing(given: Any, module: nn.Module, sentence: SentenceModel) 
     if recipe := as_recipe(given):
         return recipe
     failures = []
-    for kind, sample in ((ImageFunction, Image.new("RGB", (256, 256))), (TextFunction, ["a"])):
+    colour, grey = (Image.new(mode, (256, 256)) for mode in ("RGB", "L"))
+    for kind, sample in ((ImageFunction, colour), (TextFunction, ["a"]), (ImageFunction, grey)):
         try:
             with generators_kept(torch.device("cpu")):
                 result = given(sample)

@@ -90,7 +90,9 @@ class CheckReport(Tally):
             drift=drift,
             since=since,
             scores=_score_chart(scores, threshold) if threshold and len(scores) else None,
-            examples=examples(flagged or self.most_unknown()[:8], self._source),
+            examples=examples(
+                flagged or self.most_unknown()[:8], self._source, self._guard.model.modality
+            ),
             classes=self._classes(),
             class_count=len(self._predicted),
             flags=self._flag_chart(since) if threshold else None,

@@ -14,6 +14,7 @@ from torch import Tensor
 from shiftguard.data import Source
 from shiftguard.errors import ShiftguardError
 from shiftguard.evaluation.tally import Outlier
+from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import decode
 from shiftguard.modalities.text.explanation import Token
 
@@ -34,12 +35,14 @@ class Example(NamedTuple):
     spans: list[Span]
 
 
-def examples(rows: Sequence[Outlier], source: Source) -> list[Example]:
+def examples(
+    rows: Sequence[Outlier], source: Source, modality: Modality | None = None
+) -> list[Example]:
     """Reads the source again as far as the last of these rows, and decodes only them."""
     wanted = {row.position for row in rows if row.text is None}
     every = (row.item for batch in source.batches(256) for row in batch.rows())
     reached = islice(every, max(wanted, default=-1) + 1)
-    pictures = {at: _thumbnail(item) for at, item in enumerate(reached) if at in wanted}
+    pictures = {at: _thumbnail(item, modality) for at, item in enumerate(reached) if at in wanted}
     return [_example(row, pictures.get(row.position)) for row in rows]
 
 
@@ -51,8 +54,8 @@ def _example(row: Outlier, picture: Image.Image | None) -> Example:
     return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
 
 
-def _thumbnail(item: Any) -> Image.Image | None:
-    if isinstance(item, Tensor | np.ndarray):
+def _thumbnail(item: Any, modality: Modality | None) -> Image.Image | None:
+    if isinstance(item, Tensor | np.ndarray) and not (modality and modality.needs_decoding(item)):
         values = item.float().cpu().numpy() if isinstance(item, Tensor) else item.astype(float)
         if values.ndim != 3 or len(values) not in (1, 3):
             return None
@@ -60,7 +63,7 @@ def _thumbnail(item: Any) -> Image.Image | None:
         levels = 255 * (values - values.min()) / (np.ptp(values) or 1)
         item = Image.fromarray(np.dstack([*levels] * (3 // len(levels))).astype(np.uint8))
     try:
-        picture = decode(item, _SIDE).copy()
+        picture = (modality.picture if isinstance(modality, Images) else decode)(item, _SIDE).copy()
     except ShiftguardError:  # no image, or gone since it was judged
         return None
     picture.thumbnail((_SIDE, _SIDE))

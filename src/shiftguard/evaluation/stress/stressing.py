@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from shiftguard.calibration.threshold import Promise
 from shiftguard.core import plain_tensors, progress
 from shiftguard.data import Source, open_data
 from shiftguard.data.labels import UNLABELLED, require_better_than_chance
+from shiftguard.data.settling import for_source
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.evaluation.diagnostics import Features, head_copy
 from shiftguard.evaluation.stress.outcomes import (
@@ -26,6 +28,7 @@ from shiftguard.evaluation.stress.shifts import CLEAN, OwnShift, named_shifts
 from shiftguard.evaluation.stress.streams import SKEWED, STREAMS, Domain, Scenario, plan
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
+from shiftguard.guard.settling import settled
 from shiftguard.guard.stream import Stream
 from shiftguard.modalities.base import Shift
 from shiftguard.models import TappedModel, load_model
@@ -97,6 +100,9 @@ def stress(
     require(isinstance(shifted, Mapping | None), "shifted maps a name to each dataset or function.")
     kinds, chosen = _stream_kinds(streams, unknown is not None), _adapters(adapters)
     tapped = load_model(model, head=head, preprocess=preprocess, classes=classes, device=device)
+    normal, ood = (x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown))
+    tapped, (source, normal) = settled(tapped, [open_data(data, tapped.modality), normal])
+    assert source is not None
     made = named_shifts(
         tapped.modality, _listed(() if shifts is None and shifted else shifts), severity
     )
@@ -105,17 +111,19 @@ def stress(
     require(not taken, f"Two shifts are named {min(taken, default='')!r}. Rename your own.")
     require(clean or made or own, "There is nothing to run. Name a shift, or leave clean=True.")
     sources = {name: open_data(x, tapped.modality) for name, x in own.items() if not callable(x)}
-    normal, ood = (x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown))
+    for extra in filter(None, (*sources.values(), ood)):
+        same = for_source(tapped.modality, extra) is tapped.modality
+        require(same, f"{extra.name} has a value_range of its own. State one for all the data.")
     of_classes = rows if set(kinds) & set(SKEWED) else 0
 
     with plain_tensors():
-        source = open_data(data, tapped.modality)
         sample = draw(tapped, source, rows + _SPLIT_OFF * (normal is None), seed, True, of_classes)
         for shift in made.values():  # what does not suit the data fails before the long work
             shift.apply(sample.rows[sample.shuffled[0]].item, 0)
         fitted = {name: x for name, x in chosen.items() if normal or x.needs_held_out}
         if normal is None and (fitted or tapped.head is None):
-            normal, sample = _split(sample, rows)
+            split, sample = _split(sample, rows)
+            normal = replace(split, settled=True)
         tapped, seen, candidates, refused = _prepare(tapped, chosen, fitted, normal, batch_size)
         sample = _unseen(sample, seen).first(rows)
 
