@@ -16,7 +16,10 @@ nav:
   - Manual:
       - Images: images.md
       - Text: text.md
+      - Models: models.md
       - Data: data.md
+      - The guarantee: guarantee.md
+      - Saving: saving.md
       - Detectors: detectors.md
       - Drift and safe adaptation: adaptation.md
       - Adapters: adapters.md

@@ -224,7 +224,7 @@ def test_a_preprocessing_function_counts_by_its_output(normal, tmp_path):
     as_picture(torch.zeros(3, 40, 40)).save(normal / "3" / "last.png")
 
     def brightening_large_ones(amount):
-        return lambda image: picture_transform()(image) + amount * (image.width > 16)
+        return lambda image: picture_transform()(image) + amount * (image.width == 40)
 
     fit(tmp_path / "shards", normal, killed=True, preprocess=brightening_large_ones(0))
     assert fit(tmp_path / "shards", normal, preprocess=brightening_large_ones(1))[1] == 320

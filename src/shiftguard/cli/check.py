@@ -71,7 +71,7 @@ def check(
     )
     source = open_data(read(data), loaded.model.modality)
     require(source.size, f"{data} has no rows. Check the file.")
-    loaded.model.modality = for_source(loaded.model.modality, source)
+    loaded = loaded.with_modality(for_source(loaded.model.modality, source))
     folder = sharding.folder(resume and not loaded.adapter, shards, output or report)
 
     with ExitStack() as stack:

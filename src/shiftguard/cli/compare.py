@@ -30,6 +30,8 @@ def compare(
     certainty: options.Certainty = 0.9,
     head: options.HeadPath = None,
     classes: options.Classes = None,
+    task: options.Task = None,
+    prefix: options.Prefix = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     input_column: options.InputColumn = None,
@@ -82,6 +84,8 @@ def compare(
             certainty=certainty,
             head=head,
             classes=options.class_names(classes),
+            task=task,
+            prefix=prefix,
             device=device,
             batch_size=batch_size,
         )

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from typer import Option
 
@@ -18,6 +18,8 @@ def fit(
     certainty: options.Certainty = 0.9,
     head: options.HeadPath = None,
     classes: options.Classes = None,
+    task: options.Task = None,
+    prefix: options.Prefix = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     precision: Annotated[
@@ -71,6 +73,8 @@ def fit(
         certainty=certainty,
         head=head,
         classes=options.class_names(classes),
+        task=cast(Any, task),
+        prefix=prefix,
         device=device,
         batch_size=batch_size,
         precision=precision,
@@ -79,7 +83,8 @@ def fit(
     data = (read(held_out), read(train), read.inputs(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
     # Here, and not in `fit`, so that every rank settles its own modality alike.
-    guard.model.modality, sources[:2] = settle(guard.model.modality, sources[:2])
+    modality, sources[:2] = settle(guard.model.modality, sources[:2])
+    guard = guard.with_modality(modality)
     folder = sharding.folder(resume, shards, output)
     with distributed.coordinated(guard, sources, folder) as coordinator:
         if coordinator is None:

@@ -29,6 +29,10 @@ OwnModel = Annotated[
 Train = Annotated[Path | None, Option(help="More normal data, for the probe and the detector.")]
 Outliers = Annotated[Path | None, Option(help="Examples of unknown inputs, to fit with.")]
 HeadPath = Annotated[str | None, Option(help="The layer that gives the logits, or 'probe'.")]
+Task = Annotated[
+    str | None, Option(help="classification, multi-label or regression: what the outputs are.")
+]
+Prefix = Annotated[str | None, Option(help="Put before every text, such as e5's 'query: '.")]
 FalseAlarms = Annotated[float, Option(help="The share of normal inputs that may be flagged.")]
 Certainty = Annotated[float, Option(help="The probability that this share holds.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU if any.")]

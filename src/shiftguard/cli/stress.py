@@ -50,6 +50,8 @@ def stress(
     seed: Annotated[int, Option(min=0, help="Of the sample, the shifts and the order.")] = 0,
     head: options.HeadPath = None,
     classes: options.Classes = None,
+    task: options.Task = None,
+    prefix: options.Prefix = None,
     device: options.Device = None,
     batch_size: options.BatchSize = 64,
     input_column: options.InputColumn = None,
@@ -105,6 +107,8 @@ def stress(
                 seed=seed,
                 head=head,
                 classes=options.class_names(classes),
+                task=task,
+                prefix=prefix,
                 device=device,
             )
         _show(result)

@@ -26,23 +26,14 @@ from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.fitting import Job, fit_parts, read_rows
 from shiftguard.guard.judging import judge, judge_adapted, watch
 from shiftguard.guard.recalibration import ThresholdMove, recalibrate
-from shiftguard.guard.settling import restored, saved_range
+from shiftguard.guard.saved import SavedGuard
 from shiftguard.guard.stream import Stream
 from shiftguard.guard.verdict import Judged, Verdict
-from shiftguard.modalities.image.values import FORMAT_1
+from shiftguard.modalities import Modality
 from shiftguard.models import TappedModel, load_model
 from shiftguard.models.loading import DeviceLike, ModelLike
-from shiftguard.models.record import ModelRecord
-from shiftguard.parts import Part
 
 _STREAM_BATCH = 64  # what adapters' published settings assume
-
-
-class SavedGuard(Part, tag="guard"):
-    model: ModelRecord
-    fitted: Fitted
-    stream: Stream
-    value_range: tuple[Any, ...] | None = FORMAT_1  # of images of more than 8 bits
 
 
 class Guard:
@@ -66,6 +57,9 @@ class Guard:
         batch_size: Rows for each verdict of `stream`, and for each step of an adapter.
         precision: "bfloat16" or "float16" runs a copy of the weights in half precision.
         fast_decoding: Whether large JPEGs are decoded at a reduced size.
+
+    Attributes:
+        last_move: How far the latest `calibrate` moved the threshold, or None.
 
     Raises:
         ShiftguardError: The model cannot be loaded, or an option is not valid.
@@ -215,7 +209,7 @@ class Guard:
         Raises:
             ShiftguardError: The guard is not fitted, or the model cannot take this data.
         """
-        return self.verdict(list(self._judge_all(inputs)))
+        return self._verdict(list(self._judge_all(inputs)))
 
     def stream(self, inputs: Any) -> Iterator[Verdict]:
         """Judges as a call does, in constant memory.
@@ -229,7 +223,7 @@ class Guard:
         Raises:
             ShiftguardError: The guard is not fitted, or the model cannot take this data.
         """
-        return (self.verdict([judged]) for judged in self._judge_all(inputs))
+        return (self._verdict([judged]) for judged in self._judge_all(inputs))
 
     def signals(self, inputs: Inputs) -> Signals:
         """The adapted model's signals for one batch of finite inputs."""
@@ -251,6 +245,13 @@ class Guard:
         """A guard that shares this one's model and fitted parts, and goes on with `stream`."""
         other = copy.copy(self)
         other.state = stream
+        return other
+
+    def with_modality(self, modality: Modality) -> Self:
+        """A guard that shares all with this one, and reads its inputs another way."""
+        other = copy.copy(self)
+        other.model = copy.copy(self.model)
+        other.model.modality = modality
         return other
 
     def without_adapter(self) -> Self:
@@ -275,9 +276,7 @@ class Guard:
         with self._lock:
             fitted = replace(self.fitted, stream_name=self.stream_name)
             state = self.state if stream else self.state.at_start()
-            saved = SavedGuard(ModelRecord.of(self.model, Path(folder)), fitted, state)
-            saved.value_range = saved_range(self.model)
-            saving.write(Path(folder), saved)
+            saving.write(Path(folder), SavedGuard.of(self.model, fitted, state, Path(folder)))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes model, detector and threshold as one ONNX file, and checks it in ONNX Runtime.
@@ -303,6 +302,7 @@ class Guard:
         return open_data(data, self.model.modality)
 
     def require_fitted(self) -> None:
+        """Raises a `ShiftguardError` if the guard cannot judge before `fit`."""
         needed = self.detector or (self.adapter and self.adapter.needs_held_out)
         require(
             self.fitted.rows or not (needed or self.model.probed),
@@ -310,7 +310,7 @@ class Guard:
             "data that the model was not trained on.",
         )
 
-    def verdict(self, batches: Sequence[Judged]) -> Verdict:
+    def _verdict(self, batches: Sequence[Judged]) -> Verdict:
         return Verdict.of(batches, self.fitted.column_names(self.model), self.classes)
 
     def _judge_all(self, inputs: Any) -> Iterator[Judged]:
@@ -356,8 +356,6 @@ def load(
     """
     with plain_tensors():
         saved = saving.read(Path(folder), SavedGuard)
-        tapped = saved.model.restore(Path(folder), model, preprocess, device)
-        tapped.modality = restored(tapped, saved.value_range)
         guard = Guard.__new__(Guard)
-        guard.__setstate__((tapped, saved.fitted.to(tapped.device), saved.stream.to(tapped.device)))
+        guard.__setstate__(saved.restore(Path(folder), model, preprocess, device))
     return guard

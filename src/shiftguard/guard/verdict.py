@@ -29,26 +29,41 @@ class Judged:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """One entry for each row, in input order, on the CPU. What does not apply is None."""
+    """What a guard says of each row, in input order, on the CPU. What does not apply is None.
 
-    source: list[str]  # a path, a file with its line, or a position
+    Attributes:
+        source: A path, a file with its line, or a position.
+        text: The row's text, for a text model.
+        label: The model's answer, as an index into `guard.classes`; −1 with an error.
+        label_name: That class's name.
+        confidence: Its softmax probability.
+        logits: The model's own or, with an adapter, the adapted ones.
+        score: The detector's. Higher is further out of distribution.
+        p_value: Conformal: the share of in-distribution inputs that are at least as odd.
+        unknown: Whether `p_value` is at most `guard.p_threshold`, or the row has an error.
+        calibrated: False where the false-alarm promise does not reach the row.
+        explanation: For a flagged text, the tokens that drove its score.
+        error: None, or why the row could not be judged.
+    """
+
+    source: list[str]
     text: list[str | None] | None = None
-    label: Tensor | None = None  # an index into `guard.classes`, or −1 with an error
+    label: Tensor | None = None
     label_name: list[str | None] | None = None
     confidence: Tensor | None = None
     logits: Tensor | None = None
-    score: Tensor | None = None  # higher is more unknown
+    score: Tensor | None = None
     p_value: Tensor | None = None
     unknown: Tensor | None = None
-    calibrated: Tensor | None = None  # false where the false-alarm promise is void
-    explanation: list[Any] | None = None  # for a flagged text, the tokens that drove its score
-    error: list[str | None] = field(default_factory=list)  # why a row could not be judged
+    calibrated: Tensor | None = None
+    explanation: list[Any] | None = None
+    error: list[str | None] = field(default_factory=list)
 
     @classmethod
     def of(
         cls, batches: Sequence[Judged], names: Sequence[str], classes: Sequence[str] | None
     ) -> "Verdict":
-        """`names` are the tensor columns that apply."""
+        """Joins judged batches. `names` are the tensor columns that apply."""
         errors = [error for batch in batches for error in batch.errors]
         ran = torch.tensor([row for batch in batches for row in batch.ran], dtype=torch.bool)
         fields: dict[str, Any] = {}
@@ -75,7 +90,14 @@ class Verdict:
         return len(self.source)
 
     def columns(self, logits: bool = False) -> dict[str, Any]:
-        """The fields that apply, as lists and NumPy arrays."""
+        """The verdict as a table.
+
+        Args:
+            logits: Whether to include them.
+
+        Returns:
+            The fields that apply, as lists and NumPy arrays.
+        """
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         values["logits"] = list(self.logits.numpy()) if logits and self.logits is not None else None
         return {
@@ -85,6 +107,14 @@ class Verdict:
         }
 
     def to_pandas(self, logits: bool = False) -> "pandas.DataFrame":
+        """The verdict as a DataFrame.
+
+        Args:
+            logits: Whether to include them.
+
+        Returns:
+            One row for each input, with the fields that apply.
+        """
         import pandas
 
         return pandas.DataFrame(self.columns(logits))

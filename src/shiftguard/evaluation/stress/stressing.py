@@ -32,7 +32,7 @@ from shiftguard.guard.settling import settled
 from shiftguard.guard.stream import Stream
 from shiftguard.modalities.base import Shift
 from shiftguard.models import TappedModel, load_model
-from shiftguard.models.loading import DeviceLike, ModelLike
+from shiftguard.models.loading import ModelLike
 
 AdapterLike = str | Adapter
 
@@ -55,10 +55,7 @@ def stress(
     unknown: Any = None,
     batch_size: int = 64,
     seed: int = 0,
-    head: str | None = None,
-    preprocess: Any = None,
-    classes: Sequence[str] | None = None,
-    device: DeviceLike = None,
+    **model_options: Any,
 ) -> StressResult:
     """Measures what shift costs a model, and which test-time adapter wins it back.
 
@@ -80,10 +77,7 @@ def stress(
         unknown: Out-of-distribution inputs, of none of the model's classes, for "open-set".
         batch_size: Rows for each step of an adapter.
         seed: Sets the sample, the shifts and the order.
-        head: The path of the layer that gives the logits, or "probe" to learn a new head.
-        preprocess: A transform or a tokenizer, as for `Guard`.
-        classes: The class names, for a model that has none.
-        device: By default a GPU for a model by name, and a module's own device.
+        **model_options: `head`, `preprocess`, `classes`, `device` and the like, as for `Guard`.
 
     Returns:
         An outcome for each adapter, stream and shift. An adapter that is unsound for the model or
@@ -99,7 +93,7 @@ def stress(
         require(whole, f"{name} must be a whole number from {least}, not {value!r}.")
     require(isinstance(shifted, Mapping | None), "shifted maps a name to each dataset or function.")
     kinds, chosen = _stream_kinds(streams, unknown is not None), _adapters(adapters)
-    tapped = load_model(model, head=head, preprocess=preprocess, classes=classes, device=device)
+    tapped = load_model(model, **model_options)
     normal, ood = (x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown))
     tapped, (source, normal) = settled(tapped, [open_data(data, tapped.modality), normal])
     assert source is not None
