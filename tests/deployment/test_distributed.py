@@ -138,7 +138,7 @@ def test_check_fails_on_drift_only_when_asked(project, monkeypatch, tmp_path):
 
     def exit_code(data, *options):
         command = ["check", str(tmp_path), str(data), "--model=own_model:build", *options]
-        return CliRunner().invoke(app, command).exit_code
+        return CliRunner().invoke(app, command, catch_exceptions=False).exit_code
 
     assert exit_code("today0") == exit_code(calm, "--fail-on-drift") == 0
     assert exit_code("today0", "--fail-on-drift", "-o", str(tmp_path / "v.csv")) == 3

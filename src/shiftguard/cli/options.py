@@ -66,7 +66,7 @@ def model_arguments(model: str | None) -> dict[str, Any]:
     if model is None or not re.fullmatch(r"[\w.]+:\w+", model):
         return {"model": model}
     module, _, function = model.partition(":")
-    sys.path.insert(0, os.curdir)
+    sys.path.insert(0, str(Path.cwd()))
     try:
         build = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
