@@ -64,4 +64,5 @@ def observe(
 def _filled(name: str, column: Tensor, judged: Tensor) -> Tensor:
     if column.dtype == torch.bool:  # ONNX Runtime has no Where for booleans
         return column | ~judged
+    judged = judged.to(column.device)  # p-values leave a device that has no float64
     return torch.where(judged[:, None] if column.ndim == 2 else judged, column, UNJUDGED[name][0])
