@@ -115,14 +115,12 @@ def check(model, normal, new, folder, **options):
         assert (verdict.p_value - expected.p_value).abs().mean() < 0.02
 
 
-PROJECTION = pytest.mark.xfail(strict=True, reason="DriftProjection.fit uses float64 on the device")
 METHODS = [
     *({"detector": x} for x in (*sg.detectors.names(), GradPCA(aggregation="sum"))),
     *({"detector": "knn", "adapter": name} for name in sg.adapters.names()),
 ]
 
 
-@PROJECTION
 @pytest.mark.parametrize("options", METHODS, ids=lambda x: "-".join(map(str, x.values())))
 def test_every_method_runs_without_float64_on_the_device(options, tmp_path):
     for setting in map(Setting, ("cnn", "vit", "encoder", "seq2seq")):
@@ -134,7 +132,6 @@ def test_every_method_runs_without_float64_on_the_device(options, tmp_path):
     raise AssertionError("no model suits the method")
 
 
-@PROJECTION
 @pytest.mark.parametrize("name", ["prior", "cosine"])
 @pytest.mark.parametrize("head", [None, "probe"])
 def test_any_head_runs_without_float64_on_the_device(name, head, tmp_path):

@@ -21,6 +21,7 @@ Link = tuple[float, int, int]  # its length, and its two rows
 NEAR = 0.3
 IDENTICAL = 0.05
 _GAP, _SMALL_GAP, _LOOSER = 1.4, 1.1, 1.3
+_FEW = 0.15
 _NEIGHBOURS = 12
 _WIDTH = 128  # a random projection to this many dimensions keeps distances within a tenth
 _WHITENED = 16
@@ -82,8 +83,12 @@ def clusters(points: Tensor, longest: float) -> Tensor:
     """[rows]: one number for each set of near-duplicates."""
     links = _links(points, longest)
     cluster = _isolated(points, links, longest, _GAP)
+    repeated = 1 - len(cluster.unique()) / len(points)
+    # Independent rows have a few close pairs too, such as paraphrases, and so will the stream.
+    if repeated < _FEW:
+        return _isolated(points, links, min(longest, IDENTICAL), _GAP)
     # Where most rows plainly have near-duplicates, the doubtful cases are likely ones too.
-    if 2 * len(cluster.unique()) <= len(points):
+    if repeated >= 0.5:
         of = cluster.tolist()
         usual = np.quantile([length for length, a, b in links if of[a] == of[b]], 0.95)
         return _isolated(points, links, min(longest, float(usual)) * _LOOSER, _SMALL_GAP, cluster)

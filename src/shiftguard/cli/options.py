@@ -30,7 +30,7 @@ Train = Annotated[Path | None, Option(help="More normal data, for the probe and 
 Outliers = Annotated[Path | None, Option(help="Examples of unknown inputs, to fit with.")]
 HeadPath = Annotated[str | None, Option(help="The layer that gives the logits, or 'probe'.")]
 Task = Annotated[
-    str | None, Option(help="classification, multi-label or regression: what the outputs are.")
+    str | None, Option(help="The output: classification, multi-label, regression or embedding.")
 ]
 Prefix = Annotated[str | None, Option(help="Put before every text, such as e5's 'query: '.")]
 FalseAlarms = Annotated[float, Option(help="The share of normal inputs that may be flagged.")]

@@ -13,9 +13,12 @@ from shiftguard.modalities.text.explanation import as_text
 def describe(guard: Guard) -> list[tuple[str, object]]:
     model, fitted, rows = guard.model, guard.fitted, guard.fitted.rows
     head = "none"
-    if model.head:
-        place = model.site.path if model.site and not model.probe else "a probe"
-        head = f"{place or 'the model itself'}, {model.head.classes:,} classes"
+    if model.logit_task:
+        place = (
+            "a probe" if model.probe else (model.site.path if model.site and model.head else None)
+        )
+        kind = "the model itself" if model.head else "not linear"
+        head = f"{place or kind}, {model.logit_count:,} classes"
     facts: list[tuple[str, object]] = [
         ("Model", model.title),
         ("Head", head),

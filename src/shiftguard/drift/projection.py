@@ -25,16 +25,19 @@ class DriftProjection(Part, tag="drift-projection"):
         """The main axes of the features' direction, clear of the class means if there is room."""
         sample = data.sample(_AXIS_ROWS)
         features, labels = sample.map(lambda signals: signals.features), sample.labels
-        directions = F.normalize(features.double(), dim=1)
-        centred = directions - directions.mean(0)
-        classes, labels = labels.to(features.device).unique(return_inverse=True)
+        centred = F.normalize(features, dim=1).cpu().double()
+        centred -= centred.mean(0)
+        classes, labels = labels.unique(return_inverse=True)
         if 1 < len(classes) <= min(centred.shape) / 2:
             sums = centred.new_zeros(len(classes), centred.shape[1]).index_add_(0, labels, centred)
             between = torch.linalg.svd(sums, full_matrices=False).Vh[:-1]
-            centred = centred - centred @ between.T @ between
-        _, spread, axes = torch.linalg.svd(centred / len(centred) ** 0.5, full_matrices=False)
-        kept = min(AXES, int((spread > 1e-4 * spread[0]).sum()))
-        return cls((axes[:kept].T / spread[:kept]).to(features.dtype).contiguous())
+            centred.addmm_(centred @ between.T, between, alpha=-1)
+        wide = len(centred) < centred.shape[1]  # then the rows' products are the smaller matrix
+        squares, axes = torch.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+        main = (squares > max(1e-8 * float(squares[-1]), 1e-12)).nonzero()[:, 0].flip(0)[:AXES]
+        axes, lengths = axes[:, main], squares[main].sqrt()
+        axes = centred.T @ axes / lengths if wide else axes
+        return cls((axes / lengths * len(centred) ** 0.5).to(features.dtype).to(features.device))
 
     def forward(self, signals: Signals, score: Tensor, inputs: Inputs | None = None) -> Tensor:
         """[rows, columns]"""

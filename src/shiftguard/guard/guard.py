@@ -100,7 +100,7 @@ class Guard:
             device=device,
             precision=precision,
             fast_decoding=fast_decoding,
-        ).with_own_words(classes, task)
+        )
         tapped.modality = tapped.modality.for_model(tapped.module)
         batch_size = batch_size or (_STREAM_BATCH if adapter else tapped.modality.batch_size)
         self.__setstate__((tapped, Fitted(promise, batch_size, detector), Stream(None, adapter)))

@@ -83,10 +83,11 @@ def load_model(
     require_supported(type(inner), getattr(inner, "config", None), type(inner).__name__)
     sentence = opened.sentence or _sentence_model(opened)
     described: dict[str, Any] = hub.describe(module, sentence.pooling) | {"precision": precision}
+    names = classes
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
-        classes, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
-    if classes is not None:
-        described["class_names"] = list(map(str, classes))
+        names, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
+    if names is not None:
+        described["class_names"] = list(map(str, names))
     if task is not None:
         described["task"] = task
     modality: Any = _modality(opened, preprocess, sentence, described.get("entry", ""), prefix)
@@ -102,7 +103,8 @@ def load_model(
     tapped = TappedModel(module, opened.name, modality, **described)
     if tapped.pooling:
         tapped.pooling.to(tapped.device)
-    return tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)
+    tapped = tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)
+    return tapped.with_own_words(classes, task)
 
 
 def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Origin) -> Opened:
