@@ -179,9 +179,9 @@ def test_a_prefix_and_left_padding_are_exported(kind, added, tmp_path, monkeypat
     words.add_tokens(added)
     guard = sg.Guard(build(kind), preprocess=words, prefix="alpha beta ").fit(texts(100)[0])
     exported = Exported(guard, tmp_path)
-    assert exported.metadata["prefix"] == ("alpha beta " if added else "")
-    rows = [exported.metadata["prefix"] + row for row in AROUND_THE_WINDOW]
-    assert_agree(exported(rows), guard(AROUND_THE_WINDOW))
+    assert exported.metadata["prefix"] == "alpha beta "
+    rows = [*AROUND_THE_WINDOW, "cat [SEP] dog omega red"]
+    assert_agree(exported(["alpha beta " + row for row in rows]), guard(rows))
     exec(EXAMPLES[1], found := {})
     np.testing.assert_allclose(found["score"], guard(found["texts"]).score, rtol=2e-3)
 

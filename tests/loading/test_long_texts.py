@@ -30,3 +30,15 @@ def test_pieces_give_the_score_and_explanation_of_the_whole(method, unit_length,
     pieces = guard.detector(signals), guard.detector.explain(signals).values
     torch.testing.assert_close(pieces, whole, rtol=1e-3, atol=1e-4)
     assert max(sizes) == 7
+
+
+@pytest.mark.parametrize("method", [APOOD(), APOOD.paper(steps=5)], ids=str)
+def test_fitting_reads_only_the_start_of_a_very_long_text(method, monkeypatch):
+    monkeypatch.setattr(detector, "_LONG", 32)  # two windows
+    rows, start = texts(120)[0], " ".join(WORDS[:28])
+
+    def scores(ending):
+        guard = sg.Guard(text_model("encoder"), preprocess=tokenizer(), detector=method)
+        return guard.fit(rows, train=[f"{start} {' '.join(ending * 30)}"])(rows[:9]).score
+
+    torch.testing.assert_close(scores(FOREIGN), scores(WORDS[:9]), rtol=1e-3, atol=1e-4)

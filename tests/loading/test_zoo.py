@@ -62,6 +62,46 @@ def test_a_decoder_needs_no_padding_token(kind, pad_token, tmp_path):
     assert model.config.pad_token_id is None
 
 
+SPELT = ["cat [SEP] dog", "red", "[CLS] cat [PAD] [UNK]", "dog [SEP] [SEP] red [SEP]", *MIXED]
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlnet", "gpt2", "bart", "t5"])
+def test_special_tokens_in_a_text_are_read_as_the_tokenizer_reads_them(kind, tmp_path):
+    model, words = build(kind), tokenizer()
+    words.add_special_tokens({"cls_token": "[CLS]"})
+    expected = over_windows(logits_of(model, words), SPELT)
+    assert_close(signals(model, SPELT, preprocess=words).logits, expected)
+    sg.Guard(model, preprocess=words, detector=None).save(tmp_path)
+    assert_close(sg.load(tmp_path, model)(SPELT).logits, expected)
+
+
+def test_a_tokenizer_may_take_special_tokens_for_text():
+    model, words = build("bert"), tokenizer()
+    words.split_special_tokens = True
+    expected = over_windows(logits_of(model, words), SPELT[:2])
+    assert_close(signals(model, SPELT[:2], preprocess=words).logits, expected)
+    assert not torch.allclose(expected, signals(model, SPELT[:2], preprocess=tokenizer()).logits)
+
+
+def test_another_models_tokenizer_is_named_as_the_cause():
+    with pytest.raises(sg.ShiftguardError, match=r"embeddings for 5 tokens.*Pass the tokenizer"):
+        signals(build("bert", vocab_size=5), preprocess=tokenizer())
+
+
+def test_the_default_fits_a_classifier_without_a_state_for_each_token():
+    sizes = {"d_model": 16, "n_head": 2, "d_head": 8, "d_inner": 16, "block_sizes": [1, 1]}
+    funnel = hf.FunnelForSequenceClassification(hf.FunnelConfig(vocab_size=48, **sizes)).eval()
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    for model in (funnel, peft.get_peft_model(build("bert"), config).eval()):
+        guard = sg.Guard(model, preprocess=tokenizer()).fit(texts(200)[0])
+        assert_close(guard(MIXED).logits, over_windows(logits_of(model, tokenizer())))
+
+
+def test_the_default_reads_the_tokens_of_xlnets_language_model():
+    guard = sg.Guard(build("xlnet", hf.AutoModelForCausalLM), preprocess=tokenizer())
+    assert guard.fit(texts(100)[0]).detector.explains
+
+
 def test_xlnet_gets_its_token_types():
     from tokenizers import processors
 
@@ -218,6 +258,36 @@ def test_peft_classifiers_give_their_own_logits(kind, config, tmp_path):
     assert_close(signals(model, preprocess=words).logits, expected)
     sg.Guard(saved(tmp_path / "adapter", model), detector=None).save(tmp_path / "guard")
     assert_close(sg.load(tmp_path / "guard")(MIXED).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.set_adapter("second"),
+        lambda model: model.base_model.disable_adapter_layers(),
+        lambda model: [x.scale_layer(2) for x in model.modules() if hasattr(x, "scale_layer")],
+    ],
+)
+def test_an_adapter_that_is_switched_or_scaled_is_another_model(change, tmp_path):
+    config = peft.LoraConfig(init_lora_weights=False)
+    model = peft.get_peft_model(build("bert"), config)
+    model.add_adapter("second", config)
+    guard = sg.Guard(model, preprocess=tokenizer(), detector=None)
+    guard.save(tmp_path)
+    assert_close(sg.load(tmp_path, model)(MIXED).logits, guard(MIXED).logits)
+    change(model)
+    with pytest.raises(sg.ShiftguardError, match=r"differ.*active_adapters"):
+        sg.load(tmp_path, model)
+
+
+def test_an_adapter_may_come_back_under_another_name(tmp_path):
+    base = saved(tmp_path / "base", build("bert"), tokenizer())
+    model = hf.AutoModelForSequenceClassification.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False), "mine")
+    guard = sg.Guard(model, detector=None)
+    guard.save(tmp_path / "guard")
+    again = sg.load(tmp_path / "guard", saved(tmp_path / "adapters", model) / "mine")
+    assert_close(again(MIXED).logits, guard(MIXED).logits)
 
 
 @pytest.mark.parametrize(

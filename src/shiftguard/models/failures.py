@@ -64,6 +64,12 @@ def _explained(error: Exception, module: nn.Module, inputs: Inputs) -> Shiftguar
             f"The model failed on {given}: these are vectors of width {main.shape[1]}, and its "
             f"first layer takes {width}. Pass vectors of the width that it was trained on."
         )
+    tokens = getattr(first, "num_embeddings", None)
+    if tokens and "index out of range" in reason and main.max() >= tokens:
+        return ShiftguardError(
+            f"The model has embeddings for {tokens:,} tokens, and was given token "
+            f"{int(main.max()):,}. Pass the tokenizer that it was trained with."
+        )
     return ShiftguardError(
         f"The model failed on {given}: {reason}. Check the data and the preprocessing."
     )

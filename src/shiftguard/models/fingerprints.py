@@ -32,7 +32,17 @@ def weight_digests(module: nn.Module, is_unused: Callable[[str], object]) -> Dig
     for name, value in sorted(module.state_dict().items()):
         if not (name.endswith(_BOOKKEEPING) or is_unused(name)) and (data := [*stored(value)]):
             digests[name] = _digest(data)[:16]
+    for path, layer in module.named_modules():
+        if hasattr(layer, "adapter_layer_names") and hasattr(layer, "base_layer"):
+            digests[f"{path}.active_adapters"] = _digest(_applied_by_peft(layer))[:16]
     return digests
+
+
+def _applied_by_peft(layer: Any) -> Iterator[memoryview]:
+    """The weights do not tell which of a layer's adapters are on, or how they are scaled."""
+    for adapter in () if layer.disable_adapters else layer.active_adapters:
+        yield memoryview(f"{getattr(layer, 'scaling', {}).get(adapter, 1):.6g}".encode())
+        yield from stored([x for name, x in layer.named_parameters() if adapter in name.split(".")])
 
 
 def differing(module: nn.Module, found: Digests, saved: Digests) -> list[str]:

@@ -165,6 +165,6 @@ def _alike(saved: Modality, given: Modality) -> bool:
     if isinstance(saved, Tokenizer) and isinstance(given, Tokenizer):
         if saved.backend.get_vocab() != given.backend.get_vocab():
             return False
-        same = {name: getattr(saved, name) for name in ("padding", "pad_id", "token_types")}
-        given = replace(given, **same)
+        settled = ("padding", "pad_id", "token_types", "split_special_tokens")
+        given = replace(given, **{name: getattr(saved, name) for name in settled})
     return agree(witness(saved), witness(given))

@@ -48,6 +48,7 @@ def as_tokenizer(tokenizer: Any, module: nn.Module, sentence: SentenceModel) -> 
         next((x for x in pad_ids if x is not None and x >= 0), 0),
         "token_type_ids" in tokenizer.model_input_names
         and (takes_types or hasattr(config, "type_vocab_size")),
+        split_special_tokens=tokenizer.split_special_tokens,
     )
 
 

@@ -32,7 +32,10 @@ def token_layer(model: TappedModel, layer: Layer, method: str, decoder: bool = F
             "Pass layer=, the path of a module that returns [rows, tokens, width], or choose auto."
         )
     # A decoder-only model's last states describe the next token, more than the text that it read.
-    reads_to_write = hasattr(module, "generate") and not module.config.is_encoder_decoder
+    # XLNet can write, and yet reads in both directions.
+    reads_to_write = hasattr(module, "generate") and not (
+        module.config.is_encoder_decoder or module.config.model_type == "xlnet"
+    )
     if layer is None and (decoder or not reads_to_write):
         return path_of(module, last)
     lists = (x for x in stack.modules() if isinstance(x, nn.ModuleList | nn.Sequential))

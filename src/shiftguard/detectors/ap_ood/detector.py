@@ -32,7 +32,7 @@ _UNTRAINED = Recipe(
 # Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
 _HEADS, _TRAINED_HEADS, _SPAN = (1.0, 0.0), (2.0, 0.0), (8.0, 1.0)
 _TINY = 1e-30
-_LONG, _PIECE = 16384, 4096  # tokens: a longer row is scored in pieces
+_LONG, _PIECE = 16384, 4096  # tokens: a longer row is fitted on its start, and scored in pieces
 
 
 class APOOD(TokenDetector):
@@ -44,6 +44,9 @@ class APOOD(TokenDetector):
 
         a = β⟨q_jt, x_s⟩        f_j = Σ_ts softmax(a)·a
         d = mean_j (f_j − μ_j)²        R = mean_j log ‖Q_j‖²
+
+    Training minimises mean d − R or, with outliers, mean d over in-distribution rows plus
+    λ·mean −log(1 − exp(−d)) over the outliers.
 
     The recipe "paper" trains random queries on the raw states, and s = d − R, or d with outliers.
     It was made for 100,000 texts. The recipe "whitened" suits far fewer. It whitens the tokens and
@@ -107,7 +110,10 @@ class APOOD(TokenDetector):
 
         They are 1,000 steps on batches of 512 at a rate of 0.01. The input side has T = 4 and β =
         0.25, or with outliers β = 1 and λ = 1. The output side has T = 16 and β = 0.5, or with
-        outliers β = 2 and λ = 10.
+        outliers β = 2 and λ = 10. There are as many heads as the width over T, and no span.
+
+        For translation the paper used β = 2 (with outliers 1) on the input side, and β = 2 with
+        T = 64 (with outliers 4) on the output side.
 
         Args:
             **options: Any other option of the class.
@@ -141,7 +147,7 @@ class APOOD(TokenDetector):
         is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
         aside, rest = data[is_aside], data[~is_aside]
         unit_mean = self.side == "input" and self.layer is None and _has_unit_features(data)
-        whitening = TokenWhitening.of(self.source.corpus(rest), unit_mean, token.dtype)
+        whitening = TokenWhitening.of(self._starts(rest), unit_mean, token.dtype)
         self.whitening = whitening.to(token.device)
         self.views, weights = [self._unsupervised_heads(rest, token)], [_HEADS]
         if data.outliers:
@@ -190,7 +196,15 @@ class APOOD(TokenDetector):
         return heads
 
     def _corpus(self, data: Reference) -> Iterator[Ragged]:
-        return map(self._whitened, self.source.corpus(data))
+        return map(self._whitened, self._starts(data))
+
+    def _starts(self, data: Reference) -> Iterator[Ragged]:
+        """Each row's first tokens, since a whole book would fill the memory and the statistics."""
+        for tokens in self.source.corpus(data):
+            if _is_long(tokens):
+                rows = [row[:_LONG] for row in tokens.values.split(tokens.lengths.tolist())]
+                tokens = Ragged(torch.cat(rows), tokens.lengths.clamp_max(_LONG))
+            yield tokens
 
     def _whitened(self, tokens: Ragged) -> Ragged:
         return self.whitening(tokens) if self.whitening else tokens

@@ -88,7 +88,7 @@ class AutoDetector(Detector):
     envelope: Envelope | None = fitted()
 
     def wishes(self, model: TappedModel) -> tuple[Need, ...]:
-        if model.modality.few_tokens and model.logit_task is None:
+        if model.modality.few_tokens and not model.answers:
             with suppress(UnsoundError):
                 return APOOD().needs(model)
         return ()

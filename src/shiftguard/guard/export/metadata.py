@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from shiftguard.guard.export.graph import Graph
-from shiftguard.guard.export.windows import whole_text_tokenizer
 from shiftguard.modalities import Modality
 from shiftguard.modalities.text.tokenizer import Tokenizer
 
@@ -21,7 +20,7 @@ def metadata(graph: Graph) -> dict[str, str]:
         "preprocessing": _describe(model.modality),
     }
     if isinstance(model.modality, Tokenizer):
-        tokenizer, values["prefix"] = whole_text_tokenizer(model.modality)
+        tokenizer, values["prefix"] = model.modality.whole(padded=True), model.modality.prefix
         values["tokenizer"] = json.loads(tokenizer.to_str())
         values["encode_special_tokens"] = tokenizer.encode_special_tokens
     if fitted.detector and fitted.threshold:

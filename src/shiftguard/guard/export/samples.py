@@ -8,7 +8,6 @@ from torch.nn import functional as F
 
 from shiftguard.core import Inputs
 from shiftguard.errors import require
-from shiftguard.guard.export.windows import whole_text_tokenizer
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
 
@@ -37,7 +36,7 @@ def sample(model: TappedModel, rows: int, long: bool = False, larger: int = 0) -
 
 
 def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator) -> Sample:
-    whole, prefix = whole_text_tokenizer(tokenizer)
+    whole = tokenizer.whole(padded=True)
     lengths = torch.randint(2, 12, (rows,), generator=random).tolist()
     if long and tokenizer.window <= _LONGEST_TRIED:
         lengths[0] = 3 * tokenizer.window // 2
@@ -45,7 +44,7 @@ def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator)
     texts = [f"a {whole.decode(ids.tolist())}" for ids in drawn]
     windows = tokenizer.collate(list(map(tokenizer.decode, texts)))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    encoded = whole.encode_batch([prefix + text for text in texts])
+    encoded = whole.encode_batch([tokenizer.prefix + text for text in texts])
     kwargs = {k: torch.tensor([getattr(x, fields[k]) for x in encoded]) for k in windows.kwargs}
     return Sample(windows, Inputs(kwargs=kwargs))
 

@@ -1,28 +1,10 @@
 """Long texts inside the graph: cut into windows, as the guard's tokenizer has it."""
 
-from typing import Any
-
 import torch
-from tokenizers import normalizers
 from torch import Tensor
 
 from shiftguard.core import Inputs
-from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.modalities.text.windows import Frame
-
-
-def whole_text_tokenizer(tokenizer: Tokenizer) -> tuple[Any, str]:
-    """One whose `encode_batch` gives the graph's inputs, and the prefix that it cannot add."""
-    backend = tokenizer.whole()
-    backend.enable_padding(pad_id=tokenizer.pad_id)
-    added = backend.get_added_tokens_decoder().values()
-    # A normaliser runs on each piece between added tokens, so it would repeat the prefix there.
-    in_one_piece = backend.encode_special_tokens and all(token.special for token in added)
-    if not (tokenizer.prefix and in_one_piece):
-        return backend, tokenizer.prefix
-    steps = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend(tokenizer.prefix), *steps])
-    return backend, ""
 
 
 def cut(texts: Inputs, frame: Frame, pad_id: int) -> Inputs:

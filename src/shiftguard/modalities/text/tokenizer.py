@@ -72,19 +72,16 @@ class Tokenizer(Texts, tag="tokenizer"):
     token_types: bool
     prefix: str = ""
     padding: Padding = "right"
+    split_special_tokens: bool = True  # a text that spells "[SEP]" is only text, as in format 1
 
-    def whole(self) -> Any:
-        """A tokenizer of the tokenizers library that neither cuts nor pads."""
+    def whole(self, padded: bool = False) -> Any:
+        """A tokenizer of the tokenizers library that does not cut. A graph takes it `padded`."""
         backend = tokenizers.Tokenizer.from_str(self.definition.decode())
-        backend.no_padding()
+        backend.enable_padding(pad_id=self.pad_id) if padded else backend.no_padding()
         backend.no_truncation()
         if getattr(backend.model, "dropout", None):  # BPE's, which is for training
             backend.model.dropout = None
-        # A text that spells "[SEP]" or "</s>" is still only text, unless the prefix needs them.
-        added = backend.get_added_tokens_decoder().values()
-        backend.encode_special_tokens = not any(
-            x.special for x in added if x.content in self.prefix
-        )
+        backend.encode_special_tokens = self.split_special_tokens
         return backend
 
     @cached_property
@@ -108,6 +105,12 @@ class Tokenizer(Texts, tag="tokenizer"):
             "Pass a shorter prefix.",
         )
         return before, after
+
+    @cached_property
+    def _closing(self) -> list[int]:
+        """The special tokens at the end of every window."""
+        ids: list[int] = self.backend.encode("").ids
+        return ids[len(ids) - self.frame.after :]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "backend"}
@@ -166,7 +169,9 @@ class Tokenizer(Texts, tag="tokenizer"):
         return Inputs(kwargs=kwargs, windows=torch.from_numpy(counts), offsets=offsets)
 
     def split(self, inputs: Inputs) -> tuple[list[Inputs], Tensor | None]:
-        return ([inputs], None) if inputs.windows is None else by_length(inputs, self.padding)
+        if inputs.windows is None:
+            return [inputs], None
+        return by_length(inputs, self.padding, self._closing)
 
 
 class TextFunction(Texts):

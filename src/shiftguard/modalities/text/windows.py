@@ -45,24 +45,34 @@ class Frame:
         return index, (place >= 0) & (place < own + repeated) & (own > 0)
 
 
-def by_length(inputs: Inputs, padding: Padding) -> tuple[list[Inputs], Tensor | None]:
-    """Calls with little padding or none, and their order of the windows, if it is another."""
+def by_length(
+    inputs: Inputs, padding: Padding, closing: list[int]
+) -> tuple[list[Inputs], Tensor | None]:
+    """Calls with little padding or none, and their order of the windows, if it is another.
+
+    A text may spell a `closing` token. BART's and T5's classifiers need as many in all of a call.
+    """
     assert inputs.mask is not None
     device = "cpu" if inputs.main.is_cpu else "gpu"
     allowed = 0 if padding == "none" else _WORTH_A_CALL[device]
-    ordered, order = inputs.mask.sum(1).cpu().sort(descending=True, stable=True)
-    calls, start, wasted, sizes = [], 0, 0, ordered.tolist()
-    for at, length in enumerate([*sizes[1:], None], 1):
-        wasted += sizes[start] - (length or 0)
-        full = (at + 1 - start) * sizes[start] > _TOKENS[device]
-        if length is None or full or wasted > allowed:
-            kept = slice(-sizes[start], None) if padding == "left" else slice(sizes[start])
-            calls.append(_trimmed(inputs.entries(order[start:at]), kept))
-            start, wasted = at, 0
-    return calls, None if torch.equal(order, torch.arange(len(order))) else order
+    is_closing = torch.isin(inputs.main, inputs.main.new_tensor(closing)) * inputs.mask
+    ends, sizes = is_closing.sum(1).tolist(), inputs.mask.sum(1).tolist()
+    order = sorted(range(len(sizes)), key=lambda at: (ends[at], -sizes[at]))
+    calls, wasted = [order[:1]], 0
+    for at in order[1:]:
+        call, longest = calls[-1], sizes[calls[-1][0]]
+        wasted += longest - sizes[at]
+        full = (len(call) + 1) * longest > _TOKENS[device]
+        if full or wasted > allowed or ends[at] != ends[call[0]]:
+            calls.append([])
+            wasted = 0
+        calls[-1].append(at)
+    parts = [_trimmed(inputs.entries(torch.tensor(x)), sizes[x[0]], padding) for x in calls]
+    return parts, None if order == sorted(order) else torch.tensor(order)
 
 
-def _trimmed(inputs: Inputs, kept: slice) -> Inputs:
+def _trimmed(inputs: Inputs, size: int, padding: Padding) -> Inputs:
+    kept = slice(-size, None) if padding == "left" else slice(size)
     kwargs = {name: values[:, kept].contiguous() for name, values in inputs.kwargs.items()}
     offsets = None if inputs.offsets is None else inputs.offsets[:, kept]
     return replace(inputs, kwargs=kwargs, offsets=offsets)
