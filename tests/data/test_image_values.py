@@ -159,3 +159,20 @@ def test_stress_measures_too(stated):
         )
     )
     assert [x["accuracy"] for x in deep] == [x["accuracy"] for x in plain]
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint32])
+def test_wide_integer_arrays_are_images(kind):
+    guard = guard_of().fit(GREY.astype(kind))
+    torch.testing.assert_close(guard(GREY.astype(kind)).logits, expected())
+
+
+@pytest.mark.parametrize("suffix", ["ppm", "jp2"])
+def test_colour_that_would_be_cut_to_black_is_an_error(suffix, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    grey = np.full((64, 64, 3), 200, np.uint16)
+    cv2.imwrite(str(tmp_path / f"12.{suffix}"), grey * 16)
+    cv2.imwrite(str(tmp_path / f"16.{suffix}"), grey * 257)
+    assert np.abs(np.asarray(decode(tmp_path / f"16.{suffix}")) - 200.0).max() <= 1
+    with pytest.raises(sg.ShiftguardError, match="would look black"):
+        decode(tmp_path / f"12.{suffix}")

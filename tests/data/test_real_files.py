@@ -102,6 +102,7 @@ def test_transparency_shows_white():
     ("write", "message"),
     [
         (lambda path: path.write_bytes(b""), "not an image"),
+        (lambda path: path.write_bytes(b"II*\0\x08\0\0\0" + bytes(6)), "the TIFF is damaged, or"),
         (lambda path: (GREY.save(path), path.write_bytes(path.read_bytes()[:55])), "truncated"),
         (Image.new("1", (9000, 9000)).save, "limit is 80,000,000"),
         (Image.new("1", (1, 5000)).save, "100 to 1"),

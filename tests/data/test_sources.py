@@ -3,9 +3,10 @@ import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse
 import torch
 import torchvision
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import shiftguard as sg
 from shiftguard.data import open_data
@@ -57,6 +58,11 @@ def test_every_form_of_image_data_gives_the_same_result(folder, tmp_path):
         DataLoader(dataset, batch_size=6),
         hub.cast_column("image", datasets.Image()),
         list(zip(x, y, strict=True)),
+        DataLoader(dataset, batch_size=None),
+        DataLoader(dataset, batch_size=2, collate_fn=list),
+        DataLoader(dataset, 6, collate_fn=lambda rows: [x.numpy() for x in default_collate(rows)]),
+        DataLoader(hub, batch_size=2, collate_fn=lambda rows: rows),
+        *map(hub.cast_column("image", datasets.Image()).with_format, ("torch", "pandas", "arrow")),
     ]
     unlabelled = [
         x,
@@ -65,6 +71,8 @@ def test_every_form_of_image_data_gives_the_same_result(folder, tmp_path):
         iter(paths),
         list(map(dataset.loader, paths)),
         DataLoader(x, 3),
+        DataLoader(x, 2, collate_fn=list),
+        pandas.Series(structs),
     ]
     guard = sg.Guard(image_model(), detector=None, preprocess=picture_transform(), batch_size=8)
     for data in labelled + unlabelled:
@@ -72,6 +80,27 @@ def test_every_form_of_image_data_gives_the_same_result(folder, tmp_path):
     for data in labelled:
         assert labels_of(data, list("0123"), "image") == y.tolist()
     assert guard(paths[0]).source == [paths[0]] and len(guard(dataset.loader(paths[0]))) == 1
+
+
+def test_a_transforms_tensor_outranks_the_image_beside_it(folder):
+    def flipped(rows):
+        return rows | {"pixel_values": [picture_transform()(x).flip(1) for x in rows["image"]]}
+
+    hub = datasets.Dataset.from_dict({"image": list(map(str, folder.rglob("*.png")))})
+    hub = hub.cast_column("image", datasets.Image()).with_transform(flipped)
+    x = torch.stack(hub[:]["pixel_values"])
+    guard = sg.Guard(image_model(), detector=None, preprocess=picture_transform())
+    for form in (hub, hub[:]):
+        torch.testing.assert_close(guard(form).logits, image_model()(x).detach())
+    raw = guard(sg.Data(hub, input_column="image"))
+    torch.testing.assert_close(raw.logits, image_model()(x.flip(2)).detach())
+
+
+def test_splits_and_sparse_matrices_are_refused():
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]}))
+    for data, remedy in ((splits, r"splits \['train'\]"), (scipy.sparse.eye(3), "toarray")):
+        with pytest.raises(sg.ShiftguardError, match=remedy):
+            open_data(data, None)
 
 
 def test_every_form_of_text_data_gives_the_same_result(tmp_path):
@@ -85,6 +114,7 @@ def test_every_form_of_text_data_gives_the_same_result(tmp_path):
     tokens = tokenizer()(data, padding=True, return_tensors="pt")
     renamed = sg.Data(frame.rename(columns={"text": "body"}), input_column="body")
     loaders = [DataLoader(rows, 4) for rows in (hub, data, list(zip(data, labels, strict=True)))]
+    loaders.append(DataLoader([(text, "a name") for text in data], 2, collate_fn=list))
     guard = sg.Guard(text_model(), detector=None, preprocess=tokenizer())
     for form in [*tmp_path.iterdir(), frame, hub, tokens, renamed, tuple(data), *loaders]:
         torch.testing.assert_close(guard(form).logits, text_model()(**tokens).logits.detach())

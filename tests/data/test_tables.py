@@ -1,5 +1,7 @@
 """A table gives its own rows or a refusal: never other rows."""
 
+import csv
+
 import numpy as np
 import openpyxl
 import pandas
@@ -35,6 +37,7 @@ def read(tmp_path):
         ("body\nhello\ntext, pictures\nwell, bye\n", {}),
         ("body;kind\nhello;a\ntext,more;b\nwell,bye;a\n", {}),
         ("Text,1\nhello,0\n", {}),
+        ("text,1\nhello,0\n", {}),
         ("Text\ntext,label\nhello,0\n", {}),
         ("hello,1\nbye,2\nagain,3\n", {"input_column": 2}),
         ("hello,2\nbye,1\n", {"input_column": "2"}),
@@ -82,6 +85,8 @@ def test_a_file_without_a_header_needs_one_separator_and_a_column(read):
     [
         'text,label\n"Great,1\nfine,0\nhe is 6 ft 2",1\n',
         'text,label\n"Great,good\nhe is 6 ft 2",bad\nfine,good\n',
+        'text,label\n"Great,praise\nhe is 6 ft 2",small talk\nfine,other\n',
+        'text,target\n"Great,sehr gut\nhe is 6 ft 2",er ist groß\n',
         'label;text\n1;"Great\n0;fine\n1;he is 6 ft 2"\n',
         'id,text,label\nA1,"Great,1\n\nA2,he is 6 ft 2",1\n',
         'text\ttarget\n"Great\tsehr gut\nhe is 6 ft 2"\ter ist groß\n',
@@ -102,9 +107,62 @@ def test_cells_of_several_lines_stay_whole(read):
     assert [text for text, _ in read(content)] == texts
 
 
-def test_one_column_warns_of_a_cell_of_several_lines(read):
-    with pytest.warns(UserWarning, match="line 2, opens a quote that joins 2 lines"):
-        assert read('text\n"a\nb"\n') == [("a\nb", None)]
+@pytest.mark.parametrize(
+    "rest", ["", "fine\n", 'well, no\n"yes, sir"\nso, so\n', 'a "b"\n"c\nd"\n', '"Go"\nno\n']
+)
+def test_one_typed_column_is_not_merged(read, rest):
+    content = 'text\n"Great\nhe is 6 ft 2"\n' + rest
+    with pytest.raises(
+        sg.ShiftguardError, match=r"line 2, .* joins 2 lines.*--no-quotes.*--quotes"
+    ):
+        read(content)
+    assert [text for text, _ in read(content, quotes=False)] == content.splitlines()[1:]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [
+        (["a\nb", *["plain"] * 300, "c, d"], {}),
+        (["a\nb", "plain", "c\nd"], {}),
+        (['a\n"b" c', "plain"], {}),
+        (["a\nb", "plain"], {"lineterminator": "\r\n"}),
+        (["a\nb", "plain"], {"quoting": csv.QUOTE_ALL}),
+        (["first", "", "last"], {}),
+    ],
+)
+def test_one_written_column_is_read_as_it_is(read, texts, options):
+    content = pandas.DataFrame({"text": texts}).to_csv(index=False, **options)
+    assert [text for text, _ in read(content)] == texts
+
+
+@pytest.mark.parametrize("order", [["text", "label"], ["label", "text"]])
+@pytest.mark.parametrize("labels", [[0, 1], ["card lost", "spam"]])
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("Items:\napples,3\npears,4", "\n"),
+        ("total 1,000\nnext 2,500", "\n"),
+        ('"Go," she said to 1,000 men\n"No," he said', "\n"),
+        ("It cost 1,000 pounds\nor 2,500 in all", "\n"),
+        ("Hello, Jo\nBye, Al", "\n"),
+        ("a,1\nb,0\nc", "\r\n"),
+    ],
+)
+def test_commas_around_a_line_break_are_no_rows(read, order, labels, text, ending):
+    frame = pandas.DataFrame({"text": [text, "plain"], "label": labels})[order]
+    assert read(frame.to_csv(index=False, lineterminator=ending))[0][0] == text
+
+
+def test_a_decimal_comma_among_other_cells_of_several_lines(read):
+    texts = ["it weighs 2,5 kg\nin all", "a\nb", "c\nd"]
+    content = pandas.DataFrame({"text": texts, "label": "spam"}).to_csv(index=False)
+    assert [text for text, _ in read(content)] == texts
+
+
+@pytest.mark.parametrize("content", ["text,2023,2024\nhello,1,2\n", ",text,0\n0,hello,1\n"])
+def test_a_header_may_have_numbers_beside_the_exact_name(read, content):
+    assert read(content) == [("hello", None)]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +208,14 @@ def test_every_form_of_vectors_gives_the_same_result(tmp_path):
     np.savetxt(tmp_path / "bare.csv", torch.cat([y[:, None], x], 1), delimiter=",")
     forms += [sg.Data(tmp_path / "bare.csv", header=False, label_column=1)]
     forms += [(pandas.DataFrame(x.numpy()), pandas.Series(y))]
+    frame.set_axis(pandas.Index(list("abcdefghi"), name="id")).to_parquet(
+        tmp_path / "indexed.parquet"
+    )
+    forms += [tmp_path / "indexed.parquet", frame.to_records(index=False)]
+    forms += [x.numpy().astype(">f4"), x.numpy().astype(object), list(map(tuple, x.tolist()))]
     guard = sg.Guard(model, detector=None, batch_size=4)
+    masked = np.ma.masked_equal(x.numpy(), x[1].max().item())
+    assert [bool(error) for error in guard(masked).error] == [row == 1 for row in range(9)]
     for form in forms:
         torch.testing.assert_close(guard(form).logits, model(x))
     with pytest.raises(sg.ShiftguardError, match=r"not names of columns.*--no-header"):
@@ -177,6 +242,7 @@ def test_a_guard_finds_its_columns_by_name(tmp_path):
         tmp_path / "a.csv",
         turned.to_dict("records"),
         pandas.DataFrame(x.numpy()),
+        pandas.DataFrame({"embedding": x.tolist()}),
     ):
         torch.testing.assert_close(guard(form).logits, model(x))
     with pytest.raises(sg.ShiftguardError, match=r"lacks the columns \['f3'\]"):

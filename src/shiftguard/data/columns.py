@@ -140,6 +140,11 @@ class Columns:
             )
         return Layout(self.modality, fields, features)
 
+    def preferring_pixels(self, record: Mapping[Any, Any]) -> Self:
+        """A dataset's transform may leave the image beside the tensor that it has made of it."""
+        both = self.modality.reads_files and "pixel_values" in record and "image" in record
+        return replace(self, input="pixel_values") if both and not self.input else self
+
     def like(self, layout: Layout) -> Self:
         """For the rows after a first one, which sets the order of a vector's entries."""
         names = layout.feature_names
@@ -155,13 +160,13 @@ class Columns:
 
 
 def _in_order(found: list[Any], wanted: list[str], where: str) -> list[Any]:
-    """Columns are matched by name. Those that have only numbers keep their order."""
+    """Columns are matched by name. Numbered ones keep their order, and one may hold them all."""
     by_name, exact = {canonical(name): name for name in found}, set(found)
     missing = [name for name in wanted if canonical(name) not in by_name]
     if not missing:
         return [name if name in exact else by_name[canonical(name)] for name in wanted]
     require(
-        _are_numbered(found) or len(found) == len(wanted) == 1,
+        _are_numbered(found) or len(found) == 1,
         f"{where} lacks the columns {missing[:12]}, which earlier data had. Name them as it did.",
     )
     return found

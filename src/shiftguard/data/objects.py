@@ -1,20 +1,25 @@
-"""Data that is already in Python: tensors, lists, datasets and loaders."""
+"""Data that is already in Python: tensors, lists and datasets."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    Dataset,
+    IterableDataset,
+)
 
 from shiftguard.data.batch import Batch, Row, Source
-from shiftguard.data.class_names import name_of, named, names_at, shared_names
+from shiftguard.data.class_names import named, names_at, shared_names
 from shiftguard.data.columns import Columns
-from shiftguard.errors import require
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.modalities import Images
 from shiftguard.modalities.base import as_tensor
 
 _NAME = "the data"
@@ -22,18 +27,21 @@ _FIELDS = {"label": "labels", "label_name": "label_names", "group": "groups"}
 
 
 def open_object(data: Any, columns: Columns) -> Source:
-    if isinstance(data, DataLoader):
-        return _open_loader(data, columns)
     if isinstance(data, Image.Image) or _is_picture(data, columns):
         return open_object([data], columns)
     if _are_tensors(data, columns):
         columns.require_no_group("A tensor")
         return _open_tensors(data)
-    if _is_instance(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas", "DataFrame"):
         require(data.columns.is_unique, "The DataFrame repeats a column's name. Keep one of each.")
         data = {name: _values(column) for name, column in data.items()}
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    if any(is_instance(data, "datasets", x) for x in ("DatasetDict", "IterableDatasetDict")):
+        raise ShiftguardError(f"The dataset has the splits {list(data)}. Pass one, as data[name].")
     if isinstance(data, Mapping):
-        return _open_columns(data, columns)
+        return _open_columns(data, columns.preferring_pixels(data))
+    require(not hasattr(data, "toarray"), "The matrix is sparse. Pass matrix.toarray().")
     require(
         isinstance(data, Iterable | Dataset) and not isinstance(data, bytes),
         f"A {type(data).__name__} is not data that shiftguard can read. Pass a path, a list, a "
@@ -41,14 +49,14 @@ def open_object(data: Any, columns: Columns) -> Source:
     )
     size = len(data) if isinstance(data, Sized) else None
     by_index = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    if is_hub := _is_instance(data, "datasets", "Dataset"):
-        data = _undecoded(data)
+    if is_hub := is_instance(data, "datasets", "Dataset"):
+        data = _undecoded(data, columns)
     names = shared_names(data, columns) if is_hub else None  # its features are slow to get
 
     features = None
     first = data[0] if columns.takes_numbers and size and (is_hub or type(data) is list) else None
     if isinstance(first, Mapping) and not _has_keywords(first, columns):
-        layout = columns.find(first, "The data")
+        layout = columns.preferring_pixels(first).find(first, "The data")
         columns, features = columns.like(layout), layout.feature_names
 
     def rows() -> Iterator[Row]:
@@ -80,7 +88,7 @@ def _are_tensors(data: Any, columns: Columns) -> bool:
     return _is_numeric(data) and not (data.ndim > 2 and len(data) and _is_picture(data[0], columns))
 
 
-def _is_instance(data: object, library: str, kind: str) -> bool:
+def is_instance(data: object, library: str, kind: str) -> bool:
     """Without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(library), kind, ()))
 
@@ -156,13 +164,17 @@ def _has_keywords(item: Mapping[Any, Any], columns: Columns) -> bool:
 
 
 def _row(item: Any, source: str, columns: Columns) -> Row:
+    if isinstance(item, tuple) and item and columns.modality.numeric and isinstance(item[0], Real):
+        item = list(item)  # a vector, and no pair
+    if isinstance(item, Mapping) and item.keys() == {"bytes", "path"} and not columns.input:
+        item = item["bytes"] or item["path"]  # a cell of a Hugging Face image column
     if isinstance(item, tuple) and len(item) >= 2:
         return _row(item[0], source, columns)._replace(label=item[1])
     if isinstance(item, tuple) and item:
         return _row(item[0], source, columns)
     if isinstance(item, Mapping):
         keywords = _has_keywords(item, columns)
-        layout = columns.find(item, "The data", keywords)
+        layout = columns.preferring_pixels(item).find(item, "The data", keywords)
         if not keywords:
             return layout.row(item, source, Path())
         tensors = {name: item[name] for name in layout.features if np.ndim(item[name])}
@@ -172,38 +184,13 @@ def _row(item: Any, source: str, columns: Columns) -> Row:
     return Row(item, str(item) if is_path else source)
 
 
-def _open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
-    """A loader's own batches are kept."""
-    dataset = loader.dataset
-    in_order = isinstance(loader.sampler, SequentialSampler) and loader.batch_size
-    by_row = in_order and not _is_instance(dataset, "datasets", "Dataset")
-    names = None if by_row else shared_names(dataset, columns)
-
-    def batches(batch_size: int) -> Iterator[Batch]:
-        seen = 0
-        for loaded in loader:
-            collated = isinstance(loaded, list | tuple) and isinstance(
-                loaded[0], Tensor | Mapping | list | tuple
-            )
-            inputs, *rest = loaded if collated else (loaded,)
-            for batch in open_object(inputs, columns).batches(sys.maxsize):
-                rows = range(seen, seen := seen + len(batch))
-                batch = replace(batch, sources=list(map(str, rows)))
-                if rest:
-                    batch = replace(batch, labels=as_list(rest[0]), label_names=None)
-                if batch.labels is not None and not any(batch.label_names or ()):
-                    each = (names_at(dataset, row, columns) if by_row else names for row in rows)
-                    batch = replace(batch, label_names=list(map(name_of, batch.labels, each)))
-                yield batch
-
-    whole = isinstance(loader.sampler, Sized) and loader.batch_size and not loader.drop_last
-    return Source(_NAME, len(loader.sampler) if whole else None, batches)  # type: ignore[arg-type]
-
-
-def _undecoded(dataset: Any) -> Any:
-    """Leaves decoding to us, so that a damaged image is one bad row."""
-    image = sys.modules["datasets"].Image
-    for name, feature in dataset.features.items():
-        if isinstance(feature, image) and dataset.format["type"] is None:
-            dataset = dataset.cast_column(name, image(decode=False))
+def _undecoded(dataset: Any, columns: Columns) -> Any:
+    """Leaves decoding to us, so that a damaged image is one bad row. Its transform is kept."""
+    image, form = sys.modules["datasets"].Image, dataset.format
+    images = [name for name, feature in dataset.features.items() if isinstance(feature, image)]
+    as_tables = form["type"] in ("pandas", "arrow", "polars")
+    if as_tables or (images and isinstance(columns.modality, Images) and form["type"] != "custom"):
+        dataset = dataset.with_format(None, form["columns"], form["output_all_columns"])
+    for name in images if dataset.format["type"] is None else ():
+        dataset = dataset.cast_column(name, image(decode=False))
     return dataset

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from shiftguard.data import folders, tables
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.columns import Columns
+from shiftguard.data.loaders import open_loader
 from shiftguard.data.objects import as_list, open_object
 from shiftguard.data.options import Data
 from shiftguard.errors import ShiftguardError, first_line, require
@@ -57,6 +59,8 @@ def open_data(data: Any, modality: Modality | str | None) -> Source:
         source = open_data(data, modality)
     elif isinstance(data, str | os.PathLike):
         source = _open_path(Path(data), options, columns)
+    elif isinstance(data, DataLoader):
+        source = open_loader(data, columns)
     else:
         _require_rows_first(data, modality)
         source = open_object(data, columns)

@@ -176,4 +176,10 @@ def stack(rows: list[Any]) -> Inputs:
 
 def as_tensor(values: Any) -> Tensor:
     """Arrays are copied, since they may be read-only, reversed or mapped from disk."""
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if isinstance(values, Tensor):
+        return values.detach()
+    if np.ma.is_masked(values):
+        values = values.astype(float).filled(np.nan)
+    array = np.array(values)
+    kind = float if array.dtype == object else array.dtype.newbyteorder("=")
+    return torch.from_numpy(array.astype(kind, copy=False))

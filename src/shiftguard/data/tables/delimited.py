@@ -10,7 +10,7 @@ from shiftguard.data.columns import Columns
 from shiftguard.data.options import Data
 from shiftguard.data.tables.headers import TOP_LINES, Header, find_header, width
 from shiftguard.data.tables.lines import Records, read_lines
-from shiftguard.data.tables.quotes import AS_CHARACTERS, without_merged_rows
+from shiftguard.data.tables.quotes import AS_CHARACTERS, Parsed, checked_column, checked_table
 from shiftguard.errors import ShiftguardError
 
 _NO_SEPARATOR = "\x1f"  # for one column, where a comma is part of the text
@@ -27,7 +27,7 @@ def records(path: Path, columns: Columns, options: Data) -> Records:
     for separator in _SEPARATORS:
         rows = list(_rows(top, separator, options, None))
         whole = rows[:-1] if len(top) == TOP_LINES and len(rows) > 1 else rows  # it may be cut
-        grids[separator] = {line: cells for line, cells in whole if width(cells)}
+        grids[separator] = {row.line: row.cells for row in whole if width(row.cells)}
     header = find_header(grids, columns, options, str(path))
     yield from header.records(_body(path, header, options), str(path))
 
@@ -37,20 +37,24 @@ def _body(path: Path, header: Header, options: Data) -> Iterator[tuple[int, list
     rows = _rows(lines, header.separator, options, path)
     if header.line:
         next(rows)
-    return without_merged_rows(rows, header, str(path)) if options.quotes is None else rows
+    if options.quotes is None and len(header.names) > 1:
+        rows = checked_table(rows, len(header.names), header.separator, str(path))
+    elif options.quotes is None:
+        rows = checked_column(rows, "\t" if path.suffix.lower() == ".tsv" else ",", str(path))
+    return ((row.line, row.cells) for row in rows)
 
 
 def _rows(
     lines: Iterable[tuple[int, str]], separator: str, options: Data, strict: Path | None
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line that it starts on. `strict` names a file whose quoting must hold."""
-    numbers: list[int] = []
+) -> Iterator[Parsed]:
+    """`strict` names a file whose quoting must hold."""
+    taken: dict[int, str] = {}  # the lines of the current row
     bare = separator in ("\t", _NO_SEPARATOR) and options.quotes is None
     protect = _protect_leading_quotes(separator) if bare else str
 
     def texts() -> Iterator[str]:
         for number, text in lines:
-            numbers.append(number)
+            taken[number] = text
             yield protect(text) if '"' in text else text
 
     quotes = None if options.quotes is False else '"'
@@ -58,12 +62,12 @@ def _rows(
         for cells in csv.reader(
             texts(), delimiter=separator, quotechar=quotes, strict=bool(strict)
         ):
-            yield numbers[0], cells
-            numbers.clear()
+            yield Parsed(min(taken), cells, "".join(taken.values()))
+            taken.clear()
     except csv.Error as error:
         if strict:
             raise ShiftguardError(
-                f"{strict}, line {numbers[0]}, has broken quoting ({error}). Put the cell in "
+                f"{strict}, line {min(taken)}, has broken quoting ({error}). Put the cell in "
                 f'quotes, and write each quote inside it as "". {AS_CHARACTERS}'
             ) from error
 

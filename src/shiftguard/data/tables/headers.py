@@ -11,7 +11,7 @@ from shiftguard.errors import ShiftguardError, require
 
 TOP_LINES = 100  # that are looked at
 _TITLE_LINES = 50
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NO_HEADER = "If it has no header, pass --no-header or sg.Data(..., header=False)."
 
 Grid = Mapping[int, list[str]]  # the cells of each row that is not empty, by its line number
@@ -28,8 +28,10 @@ class Header:
         size = len(self.names)
         for line, cells in rows:
             stripped = [cell.strip() for cell in cells]
+            # CSV writers mark the empty cell of a single column, so that its row is not lost.
+            blank = not any(stripped) and not (self.separator and size == 1 and cells == [""])
             # Files that were joined repeat their header.
-            if not any(stripped) or (self.line and size > 1 and stripped == self.names):
+            if blank or (self.line and size > 1 and stripped == self.names):
                 continue
             if any(stripped[size:]):
                 quote = f"Put quotes around text that contains {self.separator!r}."
@@ -59,12 +61,13 @@ def find_header(grids: Mapping[str, Grid], columns: Columns, options: Data, wher
     fuller = [x for x in later if len(header.names) == 1 and _known(x, columns) > 1]
     doubted = fuller[0] if fuller else None if _is_header(header, grids, columns) else header
     if doubted and options.skip_lines is None:
-        first = next(iter(grids[doubted.separator].values()))
+        line, first = next(iter(grids[doubted.separator].items()))
+        other = f"If the columns are {_listed(first)}, there is no column {_wanted(columns)}. "
         raise ShiftguardError(
             f"{where}, line {doubted.line}, may be its header or a row of data. If it is the "
             f"header, pass --skip-lines {doubted.line - 1} or sg.Data(..., skip_lines="
-            f"{doubted.line - 1}). If the columns are {_listed(first)}, there is no column "
-            f"{_wanted(columns)}. {NAME_THE_INPUT} {_NO_HEADER}"
+            f"{doubted.line - 1}). {f'{other}{NAME_THE_INPUT} ' * (line < doubted.line)}"
+            + _NO_HEADER
         )
     columns.find(header.names, where)
     return header
@@ -84,21 +87,31 @@ def _candidates(grids: Mapping[str, Grid], columns: Columns) -> list[Header]:
 
 
 def _known(header: Header, columns: Columns) -> int:
-    return sum(columns.is_known(name) and not _NUMBER.fullmatch(name) for name in header.names)
+    return sum(columns.is_known(name) and not NUMBER.fullmatch(name) for name in header.names)
 
 
 def _are_names(cells: list[str], columns: Columns) -> bool:
     """Numbers are data, but for the 0, 1, 2 that pandas writes over columns without names."""
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
     counted = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
     others = (cell for cell in cells if cell and cell not in numbers)
     return not numbers or (counted and all(map(columns.is_known, others)))
 
 
+def _stands_out(header: Header, below: list[list[str]], columns: Columns) -> bool:
+    """As `text,2023,2024` does: the exact name, and a number unlike the cells beneath it."""
+    shapes = {(at, re.sub(r"\d", "0", x.strip())) for row in below for at, x in enumerate(row)}
+    numbers = {at: name for at, name in enumerate(header.names) if NUMBER.fullmatch(name)}
+    exact = set(header.names).difference(numbers.values()).intersection(columns.input_names)
+    unlike = any((at, re.sub(r"\d", "0", name)) not in shapes for at, name in numbers.items())
+    return bool(exact) and (unlike or not header.names[0])  # pandas leaves its index unnamed
+
+
 def _is_header(header: Header, grids: Mapping[str, Grid], columns: Columns) -> bool:
     grid, size = grids[header.separator], width(header.names)
     evident = _known(header, columns) > 1  # such as `text` and `label`
-    if not (evident or _are_names(header.names, columns)):
+    below = [cells for line, cells in grid.items() if line > header.line]
+    if not (evident or _are_names(header.names, columns) or _stands_out(header, below, columns)):
         return False
     above = [line for line in grid if line < header.line]
     if not above or (evident and header.line - 1 not in grid):
@@ -108,9 +121,8 @@ def _is_header(header: Header, grids: Mapping[str, Grid], columns: Columns) -> b
         own = width(split.get(header.line, []))
         if (own > 1 or split is grid) and any(width(split.get(x, [])) >= own for x in above):
             return False
-    below = [cells for line, cells in grid.items() if line > header.line][:5]
     prose = any(cell.startswith(" ") for cell in grid[header.line])
-    return evident or (bool(below) and not prose and all(len(cells) >= size for cells in below))
+    return evident or (bool(below) and not prose and all(len(cells) >= size for cells in below[:5]))
 
 
 def _numbered(grids: Mapping[str, Grid], columns: Columns, where: str) -> Header:
@@ -136,6 +148,11 @@ def _why_none(grids: Mapping[str, Grid], columns: Columns, where: str) -> str:
     rows = [(line, cells) for grid in grids.values() for line, cells in grid.items()]
     # Most likely the header is the first line of several cells.
     top = min(rows, key=lambda x: (width(x[1]) < 2, x[0], -width(x[1])), default=(0, []))[1]
+    if columns.takes_numbers and len(top) == 1 and not NUMBER.fullmatch(top[0]):
+        return (
+            f"{where} has the one column {_listed(top)}, and this model takes only numbers. Give "
+            "each a column, or save lists as .parquet. For images or texts, pass preprocess=."
+        )
     if columns.takes_numbers and top:
         return f"{where} starts with {_listed(top)}, which are not names of columns. {_NO_HEADER}"
     return (

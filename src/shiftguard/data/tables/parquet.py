@@ -17,7 +17,9 @@ from shiftguard.errors import ShiftguardError, first_line
 
 def open_parquet(path: Path, columns: Columns) -> Source:
     with _opened(path) as file:
-        layout = columns.find(file.schema_arrow.names, str(path))
+        index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        header = [x for x in file.schema_arrow.names if x not in index or columns.is_known(x)]
+        layout = columns.find(header, str(path))
         names = _class_names(file.schema_arrow, layout.fields.get("label"))
         size = file.metadata.num_rows
 

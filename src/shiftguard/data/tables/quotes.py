@@ -1,64 +1,111 @@
 """Telling a cell of several lines from rows that two stray quotes have merged.
 
-Both are valid CSV. In merged rows, the other columns' cells stand around each line break.
+Both are valid CSV, so the rest of the file has to tell. Where it does not, the file is refused.
 """
 
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
+from typing import NamedTuple
 
-from shiftguard.data.tables.headers import Header
+from shiftguard.data.tables.headers import NUMBER
 from shiftguard.errors import ShiftguardError
 
 AS_CHARACTERS = (
     "If quotes are ordinary characters in this file, pass --no-quotes or "
     "sg.Data(..., quotes=False)."
 )
-_AS_QUOTING = "If it is one cell, pass --quotes or sg.Data(..., quotes=True)."
 _SAMPLE = 256  # rows that show what each column holds
-_ZEROS = str.maketrans("123456789", "0" * 9)
+_AFTER_A_COMMA = re.compile(r"""[\s"”’»]|'(?!\w)|\d{3}(?!\d)""")  # in prose
+_TEXT = ""  # the kind of any cell that is no number
+_BREAK = re.compile("\r\n?|\n")
 
-Rows = Iterator[tuple[int, list[str]]]
+
+class Parsed(NamedTuple):
+    line: int  # that the row starts on
+    cells: list[str]
+    raw: str  # as the file has it
 
 
-def without_merged_rows(rows: Rows, header: Header, where: str) -> Rows:
-    """Passes the rows on, and refuses one that looks like several."""
-    sample, size, warned = list(islice(rows, _SAMPLE)), len(header.names), False
-    usual = [{_shape(x[at]) for _, x in sample if at < len(x)} - {""} for at in range(size)]
-    for line, cells in chain(sample, rows):
-        for at, cell in enumerate(cells[:size]):
-            if "\n" not in cell and "\r" not in cell:
+def checked_table(
+    rows: Iterator[Parsed], size: int, separator: str, where: str
+) -> Iterator[Parsed]:
+    """In merged rows, cells like those of the other columns stand around most line breaks."""
+    sample = list(islice(rows, _SAMPLE))
+    usual = _kinds(cell for row in sample for cell in enumerate(row.cells))
+    doubted, plain = None, 0
+    for row in chain(sample, rows):
+        for at, cell in enumerate(row.cells[:size]):
+            if not _may_join_rows(cell, row):
                 continue
-            breaks = _around_breaks(cell, at, size, header.separator)
-            whole = [around for around in breaks if around is not None]
-            if 2 * len(whole) < len(breaks) or not whole:
-                continue
-            alike = sum(any(_shape(x) in usual[i] for i, x in y.items()) for y in whole)
-            problem = f"{where}, line {line}, opens a quote that joins {len(breaks) + 1} lines"
-            if header.separator == "\t" or 2 * alike >= len(breaks):
-                raise ShiftguardError(
-                    f"{problem} which look like rows. {AS_CHARACTERS} {_AS_QUOTING}"
-                )
-            # With only prose beside it, nothing tells the two apart.
-            if not warned and all(" " in x for x in (*cells[:at], *cells[at + 1 : size])):
-                warnings.warn(
-                    f"{problem} into one row. {AS_CHARACTERS} {_AS_QUOTING}", stacklevel=2
-                )
-                warned = True
-        yield line, cells
+            known = usual | _kinds(enumerate(row.cells))
+            lines = [x.split(separator) for x in _BREAK.split(cell) if x.strip()]
+            alike = [_kinds(_around(*pair, at, size)) & known for pair in pairwise(lines)]
+            if 2 * sum(any(kind != _TEXT for _, kind in x) for x in alike) > len(alike):
+                raise _refusal(row, where)
+            if 2 * sum(map(bool, alike)) > len(alike):
+                doubted, plain = doubted or row, plain - 1
+            else:
+                plain += 1
+        yield row
+    # Mere words around a break may be chance, where most cells of several lines have none.
+    if doubted and plain <= 0:
+        raise _refusal(doubted, where)
 
 
-def _around_breaks(cell: str, at: int, size: int, separator: str) -> list[dict[int, str] | None]:
-    """For each line break, the cells by column that would end one row and start the next."""
-    lines = [x.split(separator) for x in re.split("[\r\n]", cell) if x.strip()]
-    after, found = size - 1 - at, []
-    for upper, lower in pairwise(lines):
-        around = dict(enumerate(lower[:at])) | dict(enumerate(upper[len(upper) - after :], at + 1))
-        found.append(around if len(upper) > after and len(lower) > at else None)
-    return found
+def checked_column(rows: Iterator[Parsed], separator: str, where: str) -> Iterator[Parsed]:
+    """Any line of one column looks like a row. So its cells of several lines are trusted only if
+    a program wrote the file, which quotes just the cells that need it, or all of them."""
+    doubted, written, typed, needless, bare = None, 0, 0, 0, False
+    for row in rows:
+        cell = "".join(row.cells)
+        special = '"' in cell or separator in cell
+        if not row.raw.startswith('"') or row.raw.count('"') != cell.count('"') * 2 + 2:
+            typed, bare = typed + special, bare or bool(cell.strip())
+        elif _may_join_rows(cell, row):
+            doubted, written = doubted or row, written + 1 + ('"' in cell)
+        elif special or _BREAK.search(cell) or not cell:
+            written += 1
+        else:
+            needless += 1
+        yield row
+    # The doubted cell cannot vouch for itself.
+    if doubted and written - 1 + (-needless if bare else needless) <= typed:
+        raise _refusal(doubted, where)
 
 
-def _shape(cell: str) -> str:
-    """Alike for ids, dates and numbers of one length."""
-    return cell.translate(_ZEROS)
+def _may_join_rows(cell: str, row: Parsed) -> bool:
+    """Excel and `csv.writer` end a row with CR LF, and leave a plain LF inside a cell."""
+    if "\n" not in cell and "\r" not in cell:
+        return False
+    ending = row.raw[len(row.raw.rstrip("\r\n")) :]
+    return not ending or ending in _BREAK.findall(cell)
+
+
+def _around(upper: list[str], lower: list[str], at: int, size: int) -> Iterable[tuple[int, str]]:
+    """The cells by column that would end one row and start the next, around their cell `at`."""
+    after = size - 1 - at
+    if len(upper) <= after or len(lower) <= at:
+        return ()
+    if at and (_AFTER_A_COMMA.match(lower[at] or " ") or NUMBER.fullmatch(lower[at])):
+        return ()  # no text starts like that
+    return chain(enumerate(lower[:at]), enumerate(upper[len(upper) - after :], at + 1))
+
+
+def _kinds(cells: Iterable[tuple[int, str]]) -> set[tuple[int, str]]:
+    """What cells of one column may share: their spelling but for digits, or a broader kind."""
+    kinds = set()
+    for column, cell in cells:
+        if cell.strip():
+            kinds.add((column, re.sub(r"\d", "0", cell)))
+            if not _AFTER_A_COMMA.match(cell):
+                kinds.add((column, "0" if NUMBER.fullmatch(cell) else _TEXT))
+    return kinds
+
+
+def _refusal(row: Parsed, where: str) -> ShiftguardError:
+    return ShiftguardError(
+        f"{where}, line {row.line}, opens a quote that joins {len(_BREAK.split(row.raw.strip()))} "
+        f"lines which look like rows. {AS_CHARACTERS} If it is one cell, pass --quotes or "
+        "sg.Data(..., quotes=True)."
+    )

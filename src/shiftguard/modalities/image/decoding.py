@@ -48,14 +48,14 @@ def is_picture_array(item: object) -> bool:
     if not isinstance(item, np.ndarray | Tensor) or item.ndim not in (2, 3):
         return False
     channels_last = item.shape[-1] in (1, 3, 4) and item.shape[0] not in (1, 3)
-    whole = str(item.dtype).removeprefix("torch.") in ("uint8", "uint16", "int16", "int32")
+    whole = item.dtype.kind in "iu" if isinstance(item, np.ndarray) else "int" in str(item.dtype)
     return whole and (item.ndim == 2 or channels_last)
 
 
 def is_deep(item: Any) -> bool:
     """Whether it is an image of more than 8 bits, from its header alone."""
     if is_picture_array(item):
-        return bool(item.dtype.itemsize > 1)
+        return not str(item.dtype).endswith("uint8")
     if isinstance(item, Image.Image):
         return _is_deep_grey(item)
     if isinstance(item, str | Path | bytes):
@@ -84,7 +84,22 @@ def is_image(path: Path) -> bool:
 
 
 def _open(file: str | Path | bytes) -> Image.Image:
-    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+    try:
+        return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+    except UnidentifiedImageError as error:
+        if not _start(file).startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+            raise ShiftguardError(
+                f"not an image in a known format ({', '.join(FORMATS)})"
+            ) from error
+        raise ShiftguardError(
+            "the TIFF is damaged, or has 64 bits, floating-point colour or bands that are not "
+            "marked as colours; save it as grey or RGB of 8 or 16 bits, or pass tensors"
+        ) from error
+
+
+def _start(file: str | Path | bytes) -> bytes:
+    with io.BytesIO(file) if isinstance(file, bytes) else Path(file).open("rb") as stream:
+        return stream.read(2**16)
 
 
 @contextmanager
@@ -93,8 +108,6 @@ def _naming_failures() -> Iterator[None]:
         yield
     except ShiftguardError:
         raise
-    except UnidentifiedImageError as error:
-        raise ShiftguardError(f"not an image in a known format ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders fail in many ways on damaged files
         raise ShiftguardError(f"unreadable image: {first_line(error)}") from error
 
@@ -115,7 +128,13 @@ def _read(item: Any, at_least: int | None) -> Image.Image | NDArray[Any]:
         page, *others = _pages(image)
         require(not others, _SEVERAL)
         image.seek(page)
-        deep, upright = _is_deep_colour(image), _upright(image, at_least)
+        deep, cut = _is_deep_colour(image), _is_cut_to_8_bits(image, item)
+        upright = _upright(image, at_least)
+    require(
+        not (cut and np.asarray(upright)[..., :3].max() < 64),
+        f"the {image.format} file declares 16-bit colour and uses under a quarter of it, so it "
+        "would look black; save it as PNG or TIFF",
+    )
     if not deep:
         return upright
     return np.asarray(upright).astype(np.uint16) << 8 | _low_bytes(item, page)
@@ -180,6 +199,15 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 def _is_deep_colour(image: Any) -> bool:
     return bool(image.tile) and all(_DEEP_COLOUR.fullmatch(_raw_mode(x)) for x in image.tile)
+
+
+def _is_cut_to_8_bits(image: Any, file: str | Path | bytes) -> bool:
+    """16-bit colour of which Pillow gives only the top, where 12-bit data is nearly black."""
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    if image.format == "JPEG2000":  # its SIZ marker has the depth, less one
+        return _start(file).partition(b"\xff\x4f\xff\x51")[2][38:39] == b"\x0f"
+    return bool(image.format == "PPM" and image.tile[0].args[-1] == 65535)
 
 
 def _raw_mode(tile: Any) -> str:
