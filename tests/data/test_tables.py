@@ -87,6 +87,7 @@ def test_a_file_without_a_header_needs_one_separator_and_a_column(read):
         'text,label\n"Great,good\nhe is 6 ft 2",bad\nfine,good\n',
         'text,label\n"Great,praise\nhe is 6 ft 2",small talk\nfine,other\n',
         'text,target\n"Great,sehr gut\nhe is 6 ft 2",er ist groß\n',
+        'id,text,label\n1,"Great,a\n2,7600,a\n3,he is 6 ft 2",b\n',
         'label;text\n1;"Great\n0;fine\n1;he is 6 ft 2"\n',
         'id,text,label\nA1,"Great,1\n\nA2,he is 6 ft 2",1\n',
         'text\ttarget\n"Great\tsehr gut\nhe is 6 ft 2"\ter ist groß\n',

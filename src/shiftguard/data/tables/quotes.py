@@ -87,8 +87,8 @@ def _around(upper: list[str], lower: list[str], at: int, size: int) -> Iterable[
     after = size - 1 - at
     if len(upper) <= after or len(lower) <= at:
         return ()
-    if at and (_AFTER_A_COMMA.match(lower[at] or " ") or NUMBER.fullmatch(lower[at])):
-        return ()  # no text starts like that
+    if not after and (_AFTER_A_COMMA.match(lower[at] or " ") or NUMBER.fullmatch(lower[at])):
+        return ()  # a text seldom starts like that, and no later column says otherwise
     return chain(enumerate(lower[:at]), enumerate(upper[len(upper) - after :], at + 1))
 
 
