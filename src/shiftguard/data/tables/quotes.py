@@ -87,9 +87,10 @@ def _around(upper: list[str], lower: list[str], at: int, size: int) -> Iterable[
     after = size - 1 - at
     if len(upper) <= after or len(lower) <= at:
         return ()
-    if not after and (_AFTER_A_COMMA.match(lower[at] or " ") or NUMBER.fullmatch(lower[at])):
-        return ()  # a text seldom starts like that, and no later column says otherwise
-    return chain(enumerate(lower[:at]), enumerate(upper[len(upper) - after :], at + 1))
+    ending = enumerate(upper[len(upper) - after :], at + 1)
+    if _AFTER_A_COMMA.match(lower[at] or " ") or NUMBER.fullmatch(lower[at]):
+        return ending  # a text seldom starts like that, so what is before it tells nothing
+    return chain(enumerate(lower[:at]), ending)
 
 
 def _kinds(cells: Iterable[tuple[int, str]]) -> set[tuple[int, str]]:
