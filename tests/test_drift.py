@@ -225,3 +225,24 @@ def test_an_adapter_that_the_threshold_was_set_through_is_always_saved(adapter, 
     verdict = sg.load(tmp_path, HEAD)(SHIFTED[1000:])
     assert_same_verdicts(guard(SHIFTED[1000:]), verdict)
     assert verdict.calibrated.all()
+
+
+@pytest.mark.parametrize(("sources", "frozen"), [(5, 5), (4, 1), (8, 8), (8, 1)])
+def test_a_loop_of_inputs_or_one_frozen_camera_of_several_is_found(guard, sources, frozen):
+    rows = STREAM[:800].clone()
+    for source in range(frozen):
+        rows[source::sources] = rows[source].clone()
+    assert not guard(rows).calibrated[-200:].any() and guard.drift.kind == "frozen"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_moving_scenes_are_no_alarm(guard, seed):
+    """Each frame is a step from the last, and as likely as any other row."""
+    frames, labels = [STREAM[150 * seed :][:150]], STREAM_LABELS[150 * seed :][:150]
+    means = torch.stack([FEATURES[label == LABELS].mean(0) for label in labels])
+    for step in range(9):
+        other = blobs(3000, classes=8, width=48, seed=10 + step)
+        fresh = torch.stack([other[0][other[1] == x][at] for at, x in enumerate(labels)])
+        frames.append(means + 0.9 * (frames[-1] - means) + 0.19**0.5 * (fresh - means))
+    guard(torch.stack(frames, 1).flatten(0, 1))
+    assert not guard.drift.alarm

@@ -138,3 +138,31 @@ def test_a_saved_guard_names_no_module_of_ours(tmp_path):
     sg.Guard(HEAD, adapter="auto").fit((FEATURES, LABELS)).save(tmp_path)
     content = json.dumps(json.loads((tmp_path / "guard.json").read_text())["content"])
     assert '"detector:auto"' in content and "shiftguard." not in content
+
+
+SCORES = {
+    "integers": lambda length: (2 * length).long(),
+    "booleans": lambda length: length > 7,
+    "often minus infinity": lambda length: (length - 6).relu().log(),
+    "infinite when far": lambda length: length.where(length < 12, torch.inf),
+    "columns": lambda length: length[:, None],
+    "NaN": lambda length: (length - 6).log(),
+}
+
+
+@pytest.mark.parametrize("kind", SCORES)
+def test_scores_of_any_type_keep_the_promise_or_are_refused(kind):
+    class Mine(Length):
+        name = "mine"
+
+        def forward(self, signals):
+            return SCORES[kind](super().forward(signals))
+
+    guard, rows = sg.Guard(HEAD, detector="mine"), blobs(2000, seed=1)[0]
+    if kind in ("columns", "NaN"):
+        with pytest.raises(sg.ShiftguardError, match=r"mine.*(\[rows\]|NaN)"):
+            guard.fit(rows[:1000])
+        return
+    verdict = guard.fit(rows[:1000])(rows[1000:])
+    assert verdict.unknown.float().mean() < 0.06 and verdict.calibrated.all()
+    assert kind == "booleans" or guard(10 * rows[:50]).unknown.all()

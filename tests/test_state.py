@@ -37,7 +37,8 @@ def test_a_threshold_that_was_set_through_a_correction_does_not_hold_without_it(
     guard(SHIFTED[:200])
     guard.calibrate(SHIFTED[200:500])
     assert guard(SHIFTED[500:]).calibrated.all()
-    assert not guard.without_adapter()(SHIFTED[500:]).calibrated.any()
+    with pytest.raises(sg.ShiftguardError, match="through its adapter"):
+        guard.without_adapter()
 
 
 class Counting(Dataset):

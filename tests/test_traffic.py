@@ -13,7 +13,7 @@ import shiftguard as sg
 from shiftguard.calibration.threshold import Promise, Threshold
 
 import traffic
-from helpers import blobs, image_model, images, text_model, texts, tokenizer
+from helpers import blobs, image_model, images, linear, text_model, texts, tokenizer
 from traffic import World
 
 RUNS = 8
@@ -201,3 +201,52 @@ def test_compare_measures_false_alarms_on_other_rows():
     result = sg.compare(head, features, features + 3)
     assert len({standing.false_alarms for standing in result.standings}) > 3
     assert sg.compare(head, features, features + 3, known=features).best.false_alarms is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_rows_of_groups_do_not_stand_for_all(seed):
+    """A dialogue opens in its own way, and two speakers take turns."""
+    world = World(seed)
+
+    def dialogues(count):
+        rows, group = world.frames(np.full(count, 8), 0.8)
+        rows[::8] += 1.5 * (np.arange(traffic.WIDTH) % 2)
+        rows[1::2, :10] += 2
+        return tensor(rows), group
+
+    held_out, group = dialogues(250)
+    guard = sg.Guard(world.model).fit(sg.Data(held_out, groups=group))
+    assert guard(dialogues(200)[0]).calibrated.all() and not guard.drift.alarm
+    guard(dialogues(400)[0][::8])
+    assert guard.drift.alarm
+
+
+@pytest.mark.parametrize("collapsed", [False, True])
+def test_many_tight_classes_are_no_near_duplicates(collapsed):
+    class Snap(nn.Module):
+        """Pulls each row to its class's centre, as training with label smoothing does."""
+
+        def forward(self, rows):
+            return torch.lerp(rows, centres[torch.cdist(rows, centres).argmin(1)], 0.9).relu()
+
+    centres, labels = 2 * torch.randn(60, 32), torch.arange(900) % 60
+    rows = centres[labels] + (1 if collapsed else 0.1) * torch.randn(900, 32)
+    model = Snap() if collapsed else linear(centres, -centres.square().sum(1) / 2)
+    guard = sg.Guard(model, task="embedding" if collapsed else None).fit(rows)
+    assert guard.fitted.rows.groups == guard.fitted.rows.calibration == 450
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_inputs_of_a_few_hundred_values_raise_no_alarm(seed):
+    torch.manual_seed(seed)
+    guard = sg.Guard(nn.Linear(2, 3)).fit((3 * torch.randn(600, 2)).round())
+    assert share(guard((3 * torch.randn(3000, 2)).round()).unknown) < 0.05 and not guard.drift.alarm
+
+
+def test_clips_in_their_order_are_groups_even_if_they_move_fast():
+    frames = [torch.randn(100, 32)]
+    for _ in range(9):
+        frames.append(0.9 * frames[-1] + 0.19**0.5 * torch.randn(100, 32))
+    guard = sg.Guard(nn.Identity()).fit(torch.stack(frames, 1).flatten(0, 1))
+    assert 45 <= guard.fitted.rows.groups <= 60
+    assert share(guard(torch.randn(2000, 32)).unknown) < 0.05 and not guard.drift.alarm

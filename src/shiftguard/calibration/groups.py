@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shiftguard.calibration import duplicates
-from shiftguard.core import Reference
+from shiftguard.core import Reference, Signals
 
 NO_GROUP = -1
 _FREQUENT_COPIES = 4
@@ -75,12 +75,19 @@ class Groups:
         index: Tensor = self.group.unique(return_inverse=True)[1]
         return index < (count if groups or worth else 0)
 
-    def representatives(self, one_of_each: bool) -> Tensor:
-        """A mask of the rows that are like those that the monitor counts. Where most come once,
-        only those are: they stand for the inputs that have not been seen (Good and Turing)."""
-        rows = first_occurrences(self.group if one_of_each else self.rows)
-        once = rows & (self.copies == 1)
-        return once if 2 * once.sum() >= rows.sum() else rows
+    def representatives(self, stride: float, digests: Tensor, heavy_tailed: bool) -> Tensor:
+        """A mask of the rows that are like those that the monitor counts: a pseudo-random one in
+        `stride` of each group, and only rows that come once, if there are enough. Those stand for
+        the inputs that have not been seen (Good and Turing)."""
+        once = self.copies == 1
+        usable = once if once.sum() >= (3 if heavy_tailed else len(once) / 2) else once | True
+        order = digests.argsort()
+        order = order[usable[order]]
+        order = order[self.group[order].argsort(stable=True)]
+        _, index, sizes = self.group[order].unique(return_inverse=True, return_counts=True)
+        place = torch.arange(len(order)) - (sizes.cumsum(0) - sizes)[index]
+        chosen = order[place < (sizes / stride).round().clamp_min(1)[index]]
+        return torch.zeros_like(once).index_fill_(0, chosen, True)
 
 
 def first_occurrences(keys: Tensor) -> Tensor:
@@ -102,10 +109,11 @@ def find_groups(
     # Digests are random, so the lowest are a sample.
     pooled = (copies >= max(_FREQUENT_COPIES, len(data) // 1000)) | (torch.arange(len(keys)) < most)
     rows = (first_occurrences(digests) & pooled[distinct]).nonzero()[:, 0]
-    pool, space = data[rows], duplicates.Space.of(data[rows], by_class)
-    points = pool.map(lambda signals: space.points(signals.features))
+    pool, space = data[rows], duplicates.Space.of(data[rows])
+    points = pool.map(space.points)
     longest = duplicates.IDENTICAL if (given != NO_GROUP).any() else duplicates.NEAR
-    cluster = duplicates.clusters(points, longest if space.rank >= duplicates.LEAST_RANK else 1e-3)
+    longest = longest if space.rank >= duplicates.LEAST_RANK else 1e-3
+    cluster = duplicates.clusters(points, pool.labels if by_class else None, longest)
 
     # Within one of the user's groups, an input counts once.
     cluster_of = torch.full_like(keys, -1).index_put_((distinct[rows],), cluster)[distinct]
@@ -131,18 +139,20 @@ def find_groups(
 
 def near_to(calibration: Reference, groups: Groups, others: Reference) -> Tensor:
     """Which of `others` lie much nearer to a calibration row than any other group of those does."""
-    space = duplicates.Space.of(calibration, by_class=False)
-    points = calibration.map(lambda signals: space.points(signals.features))
+    space = duplicates.Space.of(calibration)
+    points = calibration.map(space.points)
     if len(groups) < 2 or space.rank < duplicates.LEAST_RANK:
         return torch.zeros(len(others), dtype=torch.bool)
     apart = [
-        torch.cdist(block, points).masked_fill_(own[:, None] == groups.group, torch.inf).amin(1)
+        duplicates.distances(block, points)
+        .masked_fill_(own[:, None] == groups.group, torch.inf)
+        .amin(1)
         for block, own in zip(points.split(512), groups.group.split(512), strict=True)
     ]
     reach = (torch.cat(apart) / 3).clamp_max(_LEAK)
 
-    def is_near(features: Tensor) -> Tensor:
-        distance, which = duplicates.nearest(space.points(features), points)
+    def is_near(signals: Signals) -> Tensor:
+        distance, which = duplicates.nearest(space.points(signals), points)
         return distance < reach[which]
 
-    return others.map(lambda signals: is_near(signals.features))
+    return others.map(is_near)

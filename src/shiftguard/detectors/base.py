@@ -2,12 +2,15 @@
 
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from shiftguard.core import Ragged, Reference, Signals
-from shiftguard.errors import UnsoundError
+from shiftguard.errors import ShiftguardError, UnsoundError
 from shiftguard.models import Need, TappedModel
 from shiftguard.parts import Method, Registry
+
+_HUGE = 1e30
 
 
 class Detector(Method):
@@ -94,6 +97,25 @@ class Detector(Method):
             A score for each row. Higher means further out of distribution.
         """
         raise NotImplementedError
+
+    def score(self, signals: Signals) -> Tensor:
+        """What the guard takes from `forward`: floats, with infinities made very large numbers.
+
+        Args:
+            signals: Of a batch.
+
+        Returns:
+            One score for each row.
+
+        Raises:
+            ShiftguardError: `forward` returns something else than one number for each row.
+        """
+        scores: Tensor = self(signals)
+        if not (isinstance(scores, Tensor) and scores.ndim == 1):
+            found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else "no tensor"
+            raise ShiftguardError(f"{self}: forward must return [rows], and returns {found}.")
+        wide = scores.dtype in (torch.float32, torch.float64)
+        return (scores if wide else scores.to(signals.features.dtype)).clamp(-_HUGE, _HUGE)
 
     @property
     def explains(self) -> bool:

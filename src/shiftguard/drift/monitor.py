@@ -87,7 +87,9 @@ class DriftMonitor(HostPart, tag="drift-monitor"):
         step = min(rows / max(1, len(values)), SAMPLE_EVERY)
         for start in range(0, len(finite), _SLICE):
             some, was_void = finite[start : start + _SLICE], self.void_since is not None
-            fresh, frozen_since = self.repeats.update(values[some], positions[some], step)
+            fresh, frozen_since = self.repeats.update(
+                values[some], positions[some], digests.numpy()[some], step
+            )
             if len(counted := some[fresh & unseen[some]]):
                 self._test(values[counted], positions[counted], flags[counted])
             if frozen_since is not None:
@@ -156,7 +158,7 @@ class DriftMonitor(HostPart, tag="drift-monitor"):
         best = max(wealth.max(), in_class.log_wealth + np.log(_CLASS_TESTS_SHARE))
 
         lead, by_class = max(leads[-1], in_class.lead), in_class.lead > leads[-1]
-        frozen = positions[-1] < self.frozen_until
+        frozen = positions[0] < self.frozen_until
         if self.alarm:
             began = not self.ongoing and lead > _LEAD_TO_RESUME
             self.ongoing = bool(began or frozen or (self.ongoing and lead > _LEAD_TO_END))

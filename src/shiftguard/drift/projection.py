@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.core import Inputs, Reference, Signals
+from shiftguard.core.sketches import SIDE, layout
 from shiftguard.parts import Part
 
 AXES = 32
 _AXIS_ROWS = 1000
-_SKETCH = 6
 # The columns of an observation. The statistics are the score, the log length and the axes.
-CLASS, SKETCH, STATISTICS = 0, slice(1, 1 + _SKETCH**2), slice(1 + _SKETCH**2, None)
+CLASS, SKETCH, STATISTICS = 0, slice(1, 1 + SIDE**2), slice(1 + SIDE**2, None)
 SCORE, LENGTH, AXES_FROM = range(STATISTICS.start, STATISTICS.start + 3)
 
 
@@ -44,7 +44,7 @@ class DriftProjection(Part, tag="drift-projection"):
         features = signals.features
         length = features.square().sum(1, keepdim=True).sqrt().clamp_min(1e-30)
         label = torch.zeros_like(score) if signals.logits is None else signals.z.argmax(1)
-        sketch = features.new_zeros(len(score), _SKETCH**2)
+        sketch = features.new_zeros(len(score), SIDE**2)
         if inputs is not None and inputs.are_images:
             sketch = _sketch(inputs.main)
         columns = (
@@ -59,6 +59,5 @@ class DriftProjection(Part, tag="drift-projection"):
 
 def _sketch(pixels: Tensor) -> Tensor:
     """An image's coarse layout, whatever its brightness and contrast."""
-    step = max(1, min(pixels.shape[2:]) // (4 * _SKETCH))
-    coarse = F.adaptive_avg_pool2d(pixels[:, :, ::step, ::step].float().mean(1), _SKETCH).flatten(1)
+    coarse = layout(pixels)
     return F.normalize(coarse - coarse.mean(1, keepdim=True), dim=1)

@@ -71,4 +71,9 @@ def rows_for_one(observed: Array, group: Array) -> float:
     within = ((values - means[index]) ** 2).sum(0) / (len(values) - len(sizes))
     varies = values.var(0) > 0
     shared = np.quantile(1 - within[varies] / values.var(0)[varies], 0.9) if varies.any() else 0
+    # Rows of one class in a row would look like a change of the class mix.
+    pairs = np.unique(np.column_stack([index, observed[:, CLASS]]), axis=0, return_counts=True)[1]
+    shares = np.unique(observed[:, CLASS], return_counts=True)[1] / len(values)
+    agreement, chance = pairs @ (pairs - 1) / (sizes @ (sizes - 1)), shares @ shares
+    shared = max(shared, float(agreement - chance) / max(float(1 - chance), 1e-9))
     return float(1 + max(0, shared) * (sizes @ sizes / len(values) - 1))

@@ -17,6 +17,9 @@ _RUN = 8  # rows in which a looser likeness, as in video, is recognised too
 _RUN_SHARES = (0.05, 0.3)  # of the usual squared distance; images have a sketch to confirm it
 _COPY_SHARE = 0.2  # of the first of those
 _SAME_LAYOUT = 0.5
+_LOOP_COPIES, _LOOP_ROWS = 32, 200  # fewer exact copies will do, if they keep coming for this long
+_GOLDEN = (5**0.5 - 1) / 2
+_SCENE = 16  # rows against which a step from one row to the next is measured
 
 
 class Repeats(NamedTuple):
@@ -34,8 +37,12 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
     frequent: Tensor | None = None  # [inputs, 1 + axes]
     frequent_shares: Tensor | None = None  # [inputs]
     stride: float = 1.0  # rows that are worth one independent row, where they come in groups
+    step_distance: float = 0.0  # squared; the longest step between two frames of a moving scene
+    chance_share: float = 0.0  # the most that an input may have, if held_out did not show it often
 
     recent: Tensor | None = streaming()  # the latest observations, each with its position
+    recent_digests: Tensor | None = streaming()
+    moving: float = streaming(0.35)  # the recent share of rows that continue a scene
     next_counted: float = streaming(0.0)  # position
 
     @classmethod
@@ -47,19 +54,21 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         usual = np.median(distances)
         runs = [float(min(x * usual, np.quantile(distances, x / 25))) for x in _RUN_SHARES]
         far = float(min(0.09 * usual, np.quantile(distances, 0.02 / WINDOW) / 2))
+        step = float(min(usual / 2, np.quantile(distances, 0.05)))
         low, high = (f(observed[:, [SCORE, LENGTH]], 0) for f in (np.min, np.max))
         margin = (high - low) / 2 + 1e-3
         limits = torch.from_numpy(np.stack([low - margin, high + margin]))
         points = torch.from_numpy(_points(frequent, log_length)) if len(shares) else None
-        return cls(log_length, runs, far, limits, points, shares, stride)
+        return cls(log_length, runs, far, limits, points, shares, stride, step)
 
-    def update(self, values: Array, positions: Array, step: float) -> Repeats:
+    def update(self, values: Array, positions: Array, digests: Array, step: float) -> Repeats:
         """Each of the finite `values` stands for `step` rows of the stream."""
         rows = np.column_stack([values, positions])
         rows = rows if self.recent is None else np.vstack([self.recent.numpy(), rows])
         self.recent = torch.from_numpy(rows[-WINDOW:].copy())
         points, new = _points(rows[:, :-1], self.log_length), slice(len(rows) - len(values), None)
         apart = _squared_distances(points[new], points)
+        continues = self._continue_a_scene(apart, rows)
         ago = np.arange(len(rows))[new, None] - np.arange(len(rows))
         run, copy = self.run_distances[bool(values[:, SKETCH].any())], self._copy_distance
         # Few pairs are near at all, so the rest is worked out for those alone.
@@ -69,6 +78,7 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         alike = ((values[own, SKETCH] - rows[other, SKETCH]) ** 2).sum(1) < _SAME_LAYOUT
         repeats = alike & (apart < np.where(ago <= _RUN, run, max(copy, self.far_distance)))
         fresh = np.bincount(own[repeats], minlength=len(values)) == 0
+        fresh &= ~continues
         if self.limits is not None:
             low, high = self.limits.numpy()
             fresh |= ((values[:, [SCORE, LENGTH]] < low) | (values[:, [SCORE, LENGTH]] > high)).any(
@@ -84,7 +94,39 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         frozen = counts >= FROZEN_ROWS + 1.25 * WINDOW * expected
         frozen |= (expected < 0.8) & ((in_a_row + 1) * step >= FROZEN_ROWS)
         since = int(rows[other[copies & frozen[own]], -1].min()) if frozen[own].any() else None
+        looping = self._looping_since(digests, rows[:, -1], expected, step)
+        since = looping if since is None else since
         return Repeats(self._thinned(fresh & (expected == 0), positions), since)
+
+    def _continue_a_scene(self, apart: Array, rows: Array) -> Array:
+        """In video, a row is much nearer to the one before it than to the others. That counts only
+        while most rows are: a shift, too, brings a few rows close together."""
+        earlier = len(rows) - len(apart)
+        continues = np.zeros(len(apart), dtype=bool)
+        for row, at in enumerate(range(earlier, len(rows))):
+            step, before = apart[row, at - 1], apart[row, max(0, at - 4 * _SCENE) : at]
+            near = at > 0 and step < self.step_distance
+            near = near and ((rows[at, SKETCH] - rows[at - 1, SKETCH]) ** 2).sum() < _SAME_LAYOUT
+            near = near and (at < _SCENE or 2 * step < np.quantile(before, 0.75))
+            self.moving += 0.1 * (bool(near) - self.moving)
+            continues[row] = near and self.moving > 0.4
+        return continues
+
+    def _looping_since(
+        self, digests: Array, positions: Array, expected: Array, step: float
+    ) -> int | None:
+        """Finds one frozen source among several, or a loop of a few inputs."""
+        old = digests[:0] if self.recent_digests is None else self.recent_digests.numpy()
+        every = np.concatenate([old, digests])
+        self.recent_digests = torch.from_numpy(every[-WINDOW:].copy())
+        if len(np.unique(every)) + _LOOP_COPIES / step > len(every) + 1:
+            return None
+        positions = positions[-len(every) :]
+        ago = positions[-len(digests) :, None] - positions
+        same = (digests[:, None] == every) & (ago >= 0) & (ago < WINDOW)
+        allowed = _LOOP_COPIES + WINDOW * (2 * expected + self.chance_share)
+        looping = (same.sum(1) * step >= allowed) & ((ago * same).max(1) >= _LOOP_ROWS)
+        return int(positions[same[looping].any(0)].min()) if looping.any() else None
 
     @property
     def _copy_distance(self) -> float:
@@ -102,7 +144,10 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         for row in np.flatnonzero(fresh) if self.stride > 1 else ():
             fresh[row] = positions[row] >= self.next_counted
             if fresh[row]:
-                self.next_counted = float(positions[row] + self.stride)
+                # Uneven gaps, so that they cannot keep step with a pattern such as two speakers.
+                self.next_counted = float(
+                    positions[row] + self.stride * (0.5 + positions[row] * _GOLDEN % 1) - 0.5
+                )
         return fresh
 
 

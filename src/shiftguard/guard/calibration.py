@@ -14,6 +14,7 @@ from shiftguard.core import Reference, Signals
 from shiftguard.drift.coverage import Coverage
 from shiftguard.drift.reference import DriftReference, rows_for_one
 from shiftguard.drift.repeats import RepeatFilter
+from shiftguard.errors import require
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.step import observe
 from shiftguard.models import TappedModel
@@ -28,7 +29,7 @@ class CalibrationSet:
     groups: Groups  # of the rows of `data`
     frequent_data: Reference
     frequent: Frequent
-    digests: Tensor  # of every held-out row
+    digests: Tensor  # of the rows in the store and, after them, of any that were fitted on earlier
     model: TappedModel
 
     @property
@@ -38,8 +39,7 @@ class CalibrationSet:
     def threshold(self, scores: Tensor, promise: Promise) -> Threshold:
         weights = self.groups.weights
         # A tie with a calibration row must not be broken by another batch's rounding.
-        spread = scores.max() - scores.min()
-        scores = scores + _ROUNDING * (scores.abs() + spread.nan_to_num(0, 0, 0))
+        scores = scores + _ROUNDING * (scores.abs() + scores.abs().median().clamp_max(1))
         threshold = Threshold.fit(scores, promise, weights)
         if self._classifies:
             predicted = self.data.map(lambda signals: signals.z.argmax(1)).cpu()
@@ -60,6 +60,11 @@ class CalibrationSet:
         """With a new threshold and drift reference. `measure` gives each row's score for the
         verdict and, after it, what the monitor sees."""
         measured = self.data.map(measure)
+        require(
+            not measured.isnan().any(),
+            f"{fitted.detector or fitted.watcher} gives NaN for some calibration rows. Mend it, or "
+            "choose another detector.",
+        )
         scores, drift = measured[:, 0].contiguous(), self._drift_reference(measured[:, 1:], measure)
         threshold = self.threshold(scores, fitted.promise) if fitted.detector else None
         if threshold and self._classifies:
@@ -76,8 +81,11 @@ class CalibrationSet:
             ones = self.frequent_data[first].map(measure)[:, 1:].cpu().double()
             frequent = ones[self.frequent.input[first].argsort()].numpy()
         stride = rows_for_one(rows, self.groups.group.numpy())
-        single = self.groups.representatives(one_of_each=stride > 1).numpy()
+        single = self.groups.representatives(
+            stride, self.digests[self.data.rows], len(frequent) > 0
+        ).numpy()
         repeats = RepeatFilter.fit(rows[single], stride, frequent, self.frequent.shares)
+        repeats.chance_share = 12 / len(self.digests)
         labels = self.data.labels.numpy()[single]
         reference = DriftReference.fit(rows[single], labels, self.data.classes, repeats)
         reference.seen = self.digests.unique()
@@ -94,7 +102,7 @@ class CalibrationSet:
 
 def measure(fitted: Fitted, source: Signals, answer: Signals | None = None) -> Tensor:
     """[rows, 1 + columns]: the score of the `answer`, and the observation of the `source`."""
-    score = (fitted.detector or fitted.watcher)(source if answer is None else answer)
+    score = (fitted.detector or fitted.watcher).score(source if answer is None else answer)
     shared = answer is None and not (fitted.detector and fitted.drift_detector)
     observed = observe(fitted, source, None, score if shared else None)
     return torch.cat([score[:, None], observed.to(score)], 1)

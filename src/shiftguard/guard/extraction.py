@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shiftguard.calibration.groups import NO_GROUP
 from shiftguard.core import Reference, Signals, progress
+from shiftguard.core.sketches import SKETCH, sketch
 from shiftguard.core.store import SignalStore
 from shiftguard.data import Batch, Source
 from shiftguard.data.labels import Labels
@@ -38,6 +39,10 @@ class Extracted:
     def of(cls, prepared: Prepared, signals: Signals | None) -> "Extracted":
         if prepared.inputs is None or signals is None:
             return cls(prepared.batch, prepared.errors)
+        signals = replace(
+            signals,
+            extras={**signals.extras, SKETCH: sketch(prepared.inputs).to(signals.features.device)},
+        )
         digests, finite = prepared.inputs.digests(), signals.finite().cpu()
         if finite.all():
             return cls(prepared.batch, prepared.errors, signals, digests)

@@ -112,7 +112,7 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
             calibration,
             view(frequent.rows),
             frequent,
-            digests[torch.cat([held_out, train])],
+            digests[: len(held_out) + len(train)],
             model,
         ),
         (view(test.rows), test.copies),
@@ -143,7 +143,7 @@ def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None) -> Fitted:
     if (fitted.detector or follows_drift) and len(rows.calibration.data):
         fitted.projection = rows.fitting.shared(DriftProjection.fit)
         fitted = rows.calibration.calibrated(fitted, partial(measure, fitted))
-        scores = rows.calibration.data.map(fitted.watcher) if follows_drift else None
+        scores = rows.calibration.data.map(fitted.watcher.score) if follows_drift else None
     if adapter:
         batches = prepared_batches(rows.model, rows.held_out.source(), fitted.batch_size)
         wanted = islice(batches, math.ceil(adapter.input_rows / fitted.batch_size))

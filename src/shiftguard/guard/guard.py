@@ -255,9 +255,17 @@ class Guard:
         return other
 
     def without_adapter(self) -> Self:
-        """A guard that judges with the unadapted model, and goes on watching for drift."""
-        revision = 0 if self.state.is_unadapted else None
-        return self.with_stream(Stream(copy.deepcopy(self.drift), None, revision))
+        """A guard that judges with the unadapted model, and goes on watching for drift.
+
+        Raises:
+            ShiftguardError: `calibrate` has set the threshold through the adapter.
+        """
+        require(
+            self.state.is_unadapted,
+            "This guard's threshold was calibrated through its adapter, and means nothing without "
+            "it. Keep the adapter, or fit a guard that has none.",
+        )
+        return self.with_stream(Stream(copy.deepcopy(self.drift), None))
 
     def save(self, folder: str | os.PathLike[str], *, stream: bool = False) -> None:
         """Writes everything but the model's weights.

@@ -141,7 +141,7 @@ def _calibration_set(
     def view(rows: Tensor) -> Reference:
         return completed(read.view(model, rows, labels))
 
-    digests = torch.cat([earlier, read.digests])
+    digests = torch.cat([read.digests, earlier])
     return CalibrationSet(view(groups.rows), groups, view(frequent.rows), frequent, digests, model)
 
 

@@ -20,7 +20,6 @@ from shiftguard.models import TappedModel
 
 _PLENTY = 5000  # calibration rows; more would hardly move the threshold
 _FEW_GROUPS = 20
-_MANY_CLASSES = 40
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,9 @@ def grouped(
     codes = torch.tensor(read.labels.codes)
     labelled = len(codes[rows].unique()) > 1
     data, given = read.view(model, rows, codes if labelled else None), read.groups[rows]
-    # Where there are many classes with a few rows each, a class may be no more than one video.
-    classes = len(data.labels.unique())
-    by_class = (
-        (labelled and not model.logit_task) or classes < _MANY_CLASSES or len(data) >= 30 * classes
-    )
+    # Where the data shows few of a model's classes, each may be no more than one video.
+    shown = len(data.labels.unique())
+    by_class = shown > 1 and 2 * shown >= model.logit_count
     if promise is None and len(given.unique()) < _FEW_GROUPS:  # nothing is promised for new groups
         given = torch.full_like(given, NO_GROUP)
     return find_groups(data, read.digests[rows], given, by_class, 2 * _most(promise))

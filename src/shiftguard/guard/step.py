@@ -45,7 +45,7 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         found["label"] = signals.logits.argmax(1)
         found["confidence"] = signals.logits.softmax(1).amax(1)
     if fitted.detector and fitted.threshold:
-        found["score"] = fitted.detector(signals)
+        found["score"] = fitted.detector.score(signals)
         found["p_value"], found["unknown"] = fitted.threshold(found["score"], signals)
         judged = judged & ~found["score"].isnan()
     return {name: _filled(name, x, judged) for name, x in found.items()} | {"judged": judged}
@@ -56,7 +56,7 @@ def observe(
 ) -> Tensor:
     """What the drift monitor sees of unadapted rows. It skips those that are not finite."""
     assert fitted.projection is not None
-    score = fitted.watcher(signals) if score is None else score
+    score = fitted.watcher.score(signals) if score is None else score
     observed: Tensor = fitted.projection(signals, score.where(signals.finite(), torch.nan), inputs)
     return observed
 

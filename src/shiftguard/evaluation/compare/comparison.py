@@ -146,7 +146,7 @@ class _Trial:
             scores = []
             for signals, _ in data.chunks():
                 start = time.perf_counter()
-                scores.append(detector(signals).cpu())
+                scores.append(detector.score(signals).cpu())
                 score_seconds += time.perf_counter() - start
                 rows += len(signals)
             return torch.cat(scores)
