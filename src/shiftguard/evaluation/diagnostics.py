@@ -13,7 +13,7 @@ from shiftguard.adapters._shared.terms import class_vectors
 from shiftguard.core import Head, plain_tensors
 from shiftguard.data import open_data
 from shiftguard.data.labels import UNLABELLED
-from shiftguard.errors import require
+from shiftguard.errors import UnsoundError, require
 from shiftguard.evaluation.accuracy import accuracy
 from shiftguard.guard.extraction import Extraction, extracted_batches
 from shiftguard.models.loading import ModelLike, load_model
@@ -25,14 +25,14 @@ class Features(NamedTuple):
     Args:
         features: [rows, width], the head's input.
         labels: [rows], indices into the head's classes.
-        weight: [classes, width], the head's.
-        bias: [classes], the head's.
+        weight: [classes, width], the head's. None if it is not linear.
+        bias: [classes], the head's. None if it is not linear.
     """
 
     features: Tensor
     labels: Tensor
-    weight: Tensor
-    bias: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
@@ -55,15 +55,18 @@ def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
         batches = extracted_batches(tapped, source, (), tapped.modality.batch_size)
         extraction = Extraction.of(batches, labelled=True)
     require(extraction.labels.present(), f"There are no usable, labelled rows in {source.name}.")
-    head = tapped.softmax_head("This diagnostic")
+    tapped.softmax_classes("This diagnostic")
     labels = extraction.labels.indices(tapped.classes or ())
     labelled = labels != UNLABELLED
     chunks = extraction.store.chunks(extraction.rows[labelled])
-    return Features(torch.cat([x.features for x in chunks]), labels[labelled], *head_copy(head))
+    features = torch.cat([x.features for x in chunks])
+    return Features(features, labels[labelled], *head_copy(tapped.head))
 
 
-def head_copy(head: Head) -> tuple[Tensor, Tensor]:
+def head_copy(head: Head | None) -> tuple[Tensor | None, Tensor | None]:
     """The weight and the bias, which further training of the model then leaves alone."""
+    if head is None:
+        return None, None
     return class_vectors(head).to("cpu", copy=True), head.bias.to("cpu", copy=True)
 
 
@@ -168,11 +171,14 @@ def centroid_reuse(shifts: Collection[Features]) -> Tensor:
 
     Returns:
         [shifts, shifts]: the accuracy on the column's shift, re-centred by the row's centroid.
+
+    Raises:
+        UnsoundError: The head is not linear.
     """
     centroids, columns = _centroids(shifts), []
-    for features, labels, weight, bias in shifts:
-        logits = F.linear(features.double(), weight.double(), bias.double())
-        moves = centroids @ weight.double().T
+    for features, labels, *head in shifts:
+        weight, bias = _linear(*head)
+        logits, moves = F.linear(features.double(), weight, bias), centroids @ weight.T
         columns.append([accuracy((logits - move).argmax(1) == labels) for move in moves])
     return torch.tensor(columns, dtype=torch.float64).T
 
@@ -204,7 +210,9 @@ class Alignment:
         }
 
 
-def alignment(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Alignment:
+def alignment(
+    features: Tensor, labels: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Alignment:
     """Measures how far features lie from the head's class vectors. It takes `*features_of(...)`.
 
     Args:
@@ -218,17 +226,27 @@ def alignment(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) ->
 
     Raises:
         ShiftguardError: There is not one label for each row, or a label is no class of the head.
+        UnsoundError: The head is not linear.
     """
+    features, (weight, bias) = features.detach().double(), _linear(weight, bias)
     _require_labels(features, labels)
     require(
         labels.min() >= 0 and labels.max() < len(weight),
         f"Labels must be indices into the head's {len(weight)} classes. Leave out the other rows.",
     )
-    features, weight, bias = (x.detach().double() for x in (features, weight, bias))
     labels, predicted = labels.to(features.device), F.linear(features, weight, bias).argmax(1)
     rows, classes = F.normalize(features, dim=1), F.normalize(weight, dim=1)
     true, guessed = ((rows - classes[x]).norm(dim=1) for x in (labels, predicted))
     return Alignment(true, guessed, predicted == labels)
+
+
+def _linear(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    if weight is None or bias is None:
+        raise UnsoundError(
+            "This diagnostic needs the weights of a linear head, and no single linear layer gives "
+            "this model's logits. decompose, concentration and centroid_similarity need none."
+        )
+    return weight.detach().double(), bias.detach().double()
 
 
 def _centroids(shifts: Iterable[Features]) -> Tensor:

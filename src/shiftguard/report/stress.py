@@ -127,7 +127,9 @@ def _smoothed(correct: Array, parts: int) -> tuple[Array, Array]:
 
 def _alignment_charts(result: StressResult) -> dict[str, Chart]:
     """Clean data, and then the shifts that cost most, on one scale."""
-    alignments = {name: diagnosis.alignment for name, diagnosis in result.diagnoses.items()}
+    alignments = {name: x.alignment for name, x in result.diagnoses.items() if x.alignment}
+    if not alignments:
+        return {}
     order = sorted(alignments, key=lambda x: (x != CLEAN, int(alignments[x].correct.sum())))
     shown = {name: alignments[name] for name in order[:_ALIGNMENTS]}
     distances = np.concatenate([[*x.true.tolist(), *x.predicted.tolist()] for x in shown.values()])

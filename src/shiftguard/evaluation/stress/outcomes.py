@@ -103,14 +103,15 @@ class Diagnosis:
         clean: The same rows' features before it, or None where the shift is a dataset of its own.
 
     Attributes:
-        alignment: Each row's distances to the weights of its true and its predicted class.
+        alignment: Each row's distances to the weights of its true and its predicted class. None
+            if the head is not linear.
         decomposition: The shift's global, class and residual parts. None without `clean`.
         concentration: How few dimensions hold the rows' largest moves. None without `clean`.
     """
 
     def __init__(self, shifted: diagnostics.Features, clean: Tensor | None) -> None:
         self.shifted, self.clean = shifted, clean
-        self.alignment = diagnostics.alignment(*shifted)
+        self.alignment = None if shifted.weight is None else diagnostics.alignment(*shifted)
         self.decomposition = self.concentration = None
         if clean is not None:
             self.decomposition = diagnostics.decompose(clean, shifted.features, shifted.labels)
@@ -120,11 +121,13 @@ class Diagnosis:
         """Sums the diagnostics up.
 
         Returns:
-            The mean alignment distances and, with `clean`, the decomposition and the number of
-                dimensions that hold the largest move of 80% of the rows, as JSON values.
+            The mean alignment distances, or None, and with `clean` the decomposition and the number
+                of dimensions that hold the largest move of 80% of the rows, as JSON values.
         """
-        groups, parts, curve = self.alignment.groups(), self.decomposition, self.concentration
-        means = {name: float(x.mean()) if len(x) else None for name, x in groups.items()}
+        parts, curve = self.decomposition, self.concentration
+        means = self.alignment and {
+            name: float(x.mean()) if len(x) else None for name, x in self.alignment.groups().items()
+        }
         if parts is None or curve is None:
             return {"alignment": means}
         return {
@@ -178,9 +181,11 @@ class StressResult:
         return diagnostics.centroid_similarity(x.shifted for x in self.diagnoses.values())
 
     @property
-    def centroid_reuse(self) -> Tensor:
-        """[shifts, shifts]: the accuracy on the column's shift with the row's centroid."""
-        return diagnostics.centroid_reuse([x.shifted for x in self.diagnoses.values()])
+    def centroid_reuse(self) -> Tensor | None:
+        """[shifts, shifts]: the accuracy on the column's shift with the row's centroid. None if
+        the head is not linear."""
+        shifts = [x.shifted for x in self.diagnoses.values()]
+        return None if shifts[0].weight is None else diagnostics.centroid_reuse(shifts)
 
     def select(
         self, adapter: str | None = None, stream: str | None = None, shift: str | None = None
@@ -282,11 +287,12 @@ class StressResult:
         Returns:
             The settings, the figures and the diagnostics' summaries, as JSON values.
         """
+        reuse = self.centroid_reuse
         return {
             **{name: getattr(self, name) for name in ("model", "severity", "seed", "batch_size")},
             "outcomes": self.records()[: len(self.outcomes)],
             "refused": [refusal._asdict() for refusal in self.refused],
             "diagnoses": {name: diagnosis.summary() for name, diagnosis in self.diagnoses.items()},
             "centroid_similarity": self.centroid_similarity.tolist(),
-            "centroid_reuse": self.centroid_reuse.tolist(),
+            "centroid_reuse": None if reuse is None else reuse.tolist(),
         }

@@ -115,7 +115,7 @@ def stress(
         for shift in made.values():  # what does not suit the data fails before the long work
             shift.apply(sample.rows[sample.shuffled[0]].item, 0)
         fitted = {name: x for name, x in chosen.items() if normal or x.needs_held_out}
-        if normal is None and (fitted or tapped.head is None):
+        if normal is None and (fitted or tapped.logit_task is None):
             split, sample = _split(sample, rows)
             normal = replace(split, settled=True)
         tapped, seen, candidates, refused = _prepare(tapped, chosen, fitted, normal, batch_size)
@@ -136,7 +136,7 @@ def stress(
 
         scenarios = list(plan(kinds, domains, batch_size, seed))
         replay = Replay(tapped, scenarios, seed)
-        if clean and tapped.own_head:
+        if clean and not tapped.probed:
             _require_own_labels(replay, next(plan(["single"], domains, batch_size, seed)))
         outcomes, stopped = _run(replay, scenarios, candidates)
         diagnoses = _diagnose(replay, domains, skewed=set(kinds) <= set(SKEWED))
@@ -192,7 +192,7 @@ def _prepare(
     job = normal and Job(normal, batch_size=batch_size, adapters=list(to_fit.values()))
     rows = job and read_rows(model, job)
     model, candidates, refused = rows.model if rows else model, {}, []
-    model.softmax_head("stress")
+    model.softmax_classes("stress")
     for name, adapter in adapters.items():
         try:
             adapter.attach(model)
@@ -217,8 +217,7 @@ def _require_own_labels(replay: Replay, clean: Scenario) -> None:
     """This pass is kept, so the streams that follow do not pay for it again."""
     with progress.task("Checking the labels", len(clean.entries())) as advance:
         (outcome,) = replay.run(clean, {}, advance)[UNADAPTED].outcomes(UNADAPTED, clean)
-    classes = replay.model.softmax_head("stress").classes
-    require_better_than_chance(outcome.label, outcome.predicted, classes)
+    require_better_than_chance(outcome.label, outcome.predicted, replay.model.logit_count)
 
 
 def _run(
@@ -239,7 +238,7 @@ def _run(
 
 
 def _diagnose(replay: Replay, domains: list[Domain], skewed: bool) -> dict[str, Diagnosis]:
-    weight, bias = head_copy(replay.model.softmax_head("stress"))
+    weight, bias = head_copy(replay.model.head)
     diagnoses: dict[str, Diagnosis] = {}
     for domain in domains:
         entries = domain.sorted_entries() if skewed else domain.entries()
