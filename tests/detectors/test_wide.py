@@ -1,5 +1,8 @@
 """Far more features than rows: statistics are solved in the rows' span."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -61,3 +64,8 @@ def test_a_wide_head_forms_no_large_matrix(name):
     with Largest():
         guard = sg.Guard(model, detector=name).fit(pixels[:200])
         assert guard(pixels[200:]).score.isfinite().all()
+
+
+def test_a_guard_of_tensors_does_not_pay_for_torchvision():
+    code = "import sys, shiftguard as sg; sg.Guard; sys.exit('torchvision' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -20,13 +20,13 @@ def fit_probe(features: Tensor, labels: Tensor) -> Head:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    values = features.cpu().double()
-    mean = values.mean(0)
-    scale = _LENGTH / (values - mean).square().sum(1).mean().sqrt().clamp_min(1e-30)
+    values = features.cpu().to(torch.float64, copy=True)
+    values -= (mean := values.mean(0))
+    values *= (scale := _LENGTH / (values.norm() / len(values) ** 0.5).clamp_min(1e-30))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
-        fit = LogisticRegression(max_iter=300).fit(((values - mean) * scale).numpy(), labels.cpu())
+        fit = LogisticRegression(max_iter=300).fit(values.numpy(), labels.cpu())
     weight, bias = torch.tensor(fit.coef_) * scale, torch.tensor(fit.intercept_)
     if len(weight) == 1:
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2

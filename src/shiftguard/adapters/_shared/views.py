@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.transforms.v2 import functional as T
 
 from shiftguard.core import widen
 from shiftguard.errors import UnsoundError
@@ -58,16 +57,23 @@ class Views:
         return self.on_pixels(image, lambda pixels: _augmix(pixels, count, random))
 
 
+def _transforms() -> Any:
+    """Imported late, since torchvision costs every process seconds and 150 MB."""
+    from torchvision.transforms.v2 import functional
+
+    return functional
+
+
 def shuffle_tiles(images: Tensor, grid: int, random: Generator) -> Tensor:
-    size = images.shape[2:]
+    size, transforms = images.shape[2:], _transforms()
     height, width = (max(1, side // grid) for side in size)
-    tiles = T.resize(widen(images), [height * grid, width * grid])
+    tiles = transforms.resize(widen(images), [height * grid, width * grid])
     tiles = tiles.unflatten(3, (grid, width)).unflatten(2, (grid, height))
     tiles = tiles.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)  # [rows, tiles, channels, height, width]
     order = torch.from_numpy(random.random(tiles.shape[:2]).argsort(1)).to(images.device)
     tiles = tiles[torch.arange(len(tiles), device=images.device)[:, None], order]
     whole = tiles.unflatten(1, (grid, grid)).permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
-    resized: Tensor = T.resize(whole, list(size))
+    resized: Tensor = transforms.resize(whole, list(size))
     return resized
 
 
@@ -79,13 +85,14 @@ def _warp(pixels: Tensor, maps: Tensor, padding: str) -> Tensor:
 
 
 def _jitter(pixels: Tensor, random: Generator, soft: bool) -> Tensor:
+    transforms = _transforms()
     if pixels.shape[1] in (1, 3):
         changes = [
-            (T.adjust_brightness, 0.6, 1.4),
-            (T.adjust_contrast, 0.7, 1.3),
-            (T.adjust_saturation, 0.5, 1.5),
-            (T.adjust_hue, -0.06, 0.06),
-            (T.adjust_gamma, 0.7, 1.3),
+            (transforms.adjust_brightness, 0.6, 1.4),
+            (transforms.adjust_contrast, 0.7, 1.3),
+            (transforms.adjust_saturation, 0.5, 1.5),
+            (transforms.adjust_hue, -0.06, 0.06),
+            (transforms.adjust_gamma, 0.7, 1.3),
         ]
         for at in random.permutation(len(changes)):
             change, low, high = changes[at]
@@ -98,7 +105,7 @@ def _jitter(pixels: Tensor, random: Generator, soft: bool) -> Tensor:
     if soft:
         return pixels
     if min(pixels.shape[2:]) > 2:
-        pixels = T.gaussian_blur(pixels, [5, 5], [random.uniform(0.001, 0.5)])
+        pixels = transforms.gaussian_blur(pixels, [5, 5], [random.uniform(0.001, 0.5)])
     noise = torch.empty_like(pixels).normal_(generator=torch_generator(random, pixels.device))
     return pixels.add(noise, alpha=0.005).clamp(0, 1)
 
@@ -110,8 +117,8 @@ def _posterise(pixels: Tensor, level: Tensor) -> Tensor:
 
 # Each takes images and a level from 0 to 1 for each.
 _TONES: list[Callable[[Tensor, Tensor], Tensor]] = [
-    lambda pixels, _: T.autocontrast(pixels.flatten(0, 1)[:, None]).reshape_as(pixels),
-    lambda pixels, _: T.equalize(pixels),
+    lambda pixels, _: _transforms().autocontrast(pixels.flatten(0, 1)[:, None]).reshape_as(pixels),
+    lambda pixels, _: _transforms().equalize(pixels),
     _posterise,
     lambda pixels, level: torch.where(pixels > 1 - level, 1 - pixels, pixels),
 ]
