@@ -1,5 +1,7 @@
 """The guard answers as the model does, whatever its head; an encoder alone gets a probe."""
 
+import json
+
 import pytest
 import timm
 import torch
@@ -8,7 +10,9 @@ from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.core.stats.ranks import auroc
+from shiftguard.evaluation import diagnostics
 from shiftguard.guard.step import step
+from shiftguard.report import stress_page
 
 from helpers import assert_same_verdicts, blobs, generator, image_model, images
 from odd_models import ENCODERS, LINEAR, NOT_LINEAR, Odd, assert_own_answer, classifier
@@ -248,9 +252,62 @@ def test_named_classes_that_the_labels_do_not_match_are_refused(classes, labels,
         )
 
 
-def test_compare_ranks_what_suits_and_stress_says_what_it_needs():
+def test_compare_ranks_what_suits():
     model = classifier("cosine")[0]
     comparison = sg.compare(model, (NORMAL, LABELS), NEW * 3, detectors=["auto", "msp", "fold"])
     assert "weights of a linear head" in str(comparison)
+
+
+def distilled_deit():
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 12, "depth": 1, "num_classes": 4}
+    torch.manual_seed(0)
+    model = timm.create_model("deit_tiny_distilled_patch16_224", **sizes).eval()
+    nn.init.normal_(model.head_dist.weight)
+    nn.init.normal_(model.patch_embed.proj.weight)
+    return model, torch.no_grad()(model)
+
+
+@pytest.mark.parametrize("name", ["cosine", "average of probabilities", "distilled"])
+def test_stress_runs_what_suits_a_head_that_is_not_linear(name):
+    model, own = distilled_deit() if name == "distilled" else classifier(name)
+    data = NORMAL, own(NORMAL).argmax(1)
+    result = sg.stress(model, data, shifted={"dim": lambda x: x / 2}, rows=64)
+    assert result.mean("none", shift="clean") == 1 and {"auto", "tent"} <= set(result.adapters)
+    lacking = {x.adapter for x in result.refused if "weights of a linear head" in x.reason}
+    assert lacking == {"neo", "nctta"}
+    dim, written = result.diagnoses["dim"], json.loads(json.dumps(result.to_dict()))
+    assert dim.alignment is None and result.centroid_reuse is None
+    assert sum(written["diagnoses"]["dim"]["shares"].values()) == pytest.approx(1)
+    page = stress_page(result)
+    assert "What each shift does" in page and "Alignment of" not in page
     with pytest.raises(sg.UnsoundError, match="weights of a linear head"):
-        sg.stress(model, images(400), shifts=[])
+        diagnostics.alignment(*diagnostics.features_of(model, data))
+
+
+def test_stress_checks_the_labels_of_a_head_that_is_not_linear():
+    model, own = classifier("cosine")
+    with pytest.raises(sg.ShiftguardError, match="chance"):
+        sg.stress(model, (NORMAL, (own(NORMAL).argmax(1) + 1) % 4), shifts=[], adapters=[])
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda z: z, lambda z: z.softmax(1), lambda z: z.log_softmax(1)]
+)
+def test_a_branch_that_the_first_rows_do_not_take_is_followed(finish):
+    model = Odd(lambda m, x: finish(m.z(x).flip(1) if x.max() > 50 else m.z(x)))
+    guard, bright = sg.Guard(model).fit(NORMAL), NEW.clone()
+    bright[0, 0, 0, 0] = 51
+    assert guard.model.head is not None
+    for rows in (NEW, bright):
+        assert torch.equal(guard(rows).label, model(rows).argmax(1))
+
+
+def test_an_auxiliary_head_is_not_the_answer():
+    model = Odd(lambda m, x: {"aux": m.z(x.flip(1)), "out": m.z(x)})
+    assert_own_answer(sg.Guard(model).fit(NORMAL)(NEW), model(NEW)["out"].detach())
+
+
+def test_an_exported_classifier_is_no_encoder():
+    model, any_rows = image_model(), ({0: torch.export.Dim.AUTO},)
+    exported = torch.export.export(model, (NEW,), dynamic_shapes=any_rows).module()
+    assert_own_answer(sg.Guard(exported).fit(NORMAL)(NEW), model(NEW).detach())

@@ -12,9 +12,11 @@ import torchvision
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import shiftguard as sg
 from shiftguard.errors import OutOfMemoryError
+from shiftguard.models.weights import _spread_view
 
 from helpers import assert_same_verdicts, blobs, image_model, images
 from odd_models import Odd
@@ -33,6 +35,14 @@ CHANGES = {
     "through data": lambda model: model[3].weight.data.mul_(1.001),
     "through numpy": lambda model: model[-1].bias.detach().numpy().fill(0),
     "running statistics": lambda model: model.train()(NEW),
+    "one filter": lambda model: model[3].weight.data[5].zero_(),
+    "one feature": lambda model: model[-1].weight.data[:, 7].zero_(),
+}
+REPLACEMENTS = {
+    "data": lambda model: setattr(model[3].weight, "data", -model[3].weight.data),
+    "layer": lambda model: model.__setitem__(-1, nn.Linear(24, 4)),
+    "pruned": lambda model: prune.l1_unstructured(model[-1], "weight", 0.5),
+    "half": lambda model: model.half(),
 }
 
 
@@ -44,6 +54,54 @@ def test_a_change_of_the_weights_is_seen_at_the_next_call(change):
     for call in (guard, adapted, copy.copy(guard), pickle.loads(pickle.dumps(guard))):
         with pytest.raises(sg.ShiftguardError, match="weights changed"):
             call(NEW)
+
+
+@pytest.mark.parametrize("change", REPLACEMENTS)
+def test_weights_that_are_put_in_the_place_of_others_are_seen(change, tmp_path):
+    model = image_model()
+    guard = sg.Guard(model).fit(NORMAL)
+    guard.save(tmp_path)
+    calls = guard, guard.fit, sg.load(tmp_path, model), sg.adapt(model, "neo")
+    REPLACEMENTS[change](model)
+    for call in calls:
+        with pytest.raises(sg.ShiftguardError, match="weights changed"):
+            call(NORMAL)
+
+
+def test_a_model_may_be_moved_or_dropped():
+    model = image_model()
+    guard = sg.Guard(model).fit(NORMAL)
+    before = guard(NEW)
+    model.double().float().to(memory_format=torch.channels_last)
+    assert_same_verdicts(guard(NEW), before, tolerance=0)
+    del model
+    assert_same_verdicts(guard(NEW), before, tolerance=0)
+
+
+@pytest.mark.parametrize("shape", [(7, 300), (300, 7), (96, 96), (1, 30, 210), (64, 15, 3, 3)])
+def test_the_sample_meets_every_row_and_column(shape):
+    weight = torch.zeros(shape)
+    _spread_view(weight).fill_(1)
+    matrix = weight.squeeze().flatten(1)
+    assert matrix.any(0).all() and matrix.any(1).all() and matrix.mean() < 0.2
+
+
+@pytest.mark.parametrize("detector", ["auto", "odin"])
+def test_a_model_may_normalise_its_input_in_place(detector):
+    model, normal, new = Odd(lambda m, x: m.z(x.sub_(0.5))), NORMAL.clone(), NEW.clone()
+    verdict = sg.Guard(model, detector=detector).fit(normal)(new)
+    assert torch.equal(normal, NORMAL) and torch.equal(new, NEW)
+    torch.testing.assert_close(verdict.logits, model(new).detach())
+
+
+def test_the_trial_passes_stay_in_the_range_of_the_pixels():
+    def check(_, args):
+        assert args[0].min() >= 0 and args[0].max() <= 1
+
+    model = image_model()
+    model.register_forward_pre_hook(check)
+    guard = sg.Guard(model).fit(NORMAL.sigmoid())
+    assert guard.model.twin is not None and guard.model.head is not None
 
 
 @pytest.mark.parametrize("loaded", [False, True])

@@ -101,6 +101,7 @@ class Guard:
             precision=precision,
             fast_decoding=fast_decoding,
         )
+        tapped.watch.follow(model)
         tapped.modality = tapped.modality.for_model(tapped.module)
         batch_size = batch_size or (_STREAM_BATCH if adapter else tapped.modality.batch_size)
         self.__setstate__((tapped, Fitted(promise, batch_size, detector), Stream(None, adapter)))
@@ -366,4 +367,5 @@ def load(
         saved = saving.read(Path(folder), SavedGuard)
         guard = Guard.__new__(Guard)
         guard.__setstate__(saved.restore(Path(folder), model, preprocess, device))
+        guard.model.watch.follow(model)
     return guard

@@ -100,7 +100,8 @@ class Flow(TorchFunctionMode):
         return node
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = name.partition(".")[0].strip("_")  # an exported module calls "linear.default"
         result = func(*args, **kwargs)
         made = _tensors(args[0] if name == "setitem" else result)
         if not made or name.startswith("new_") or name.endswith("_like"):

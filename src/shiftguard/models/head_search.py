@@ -1,6 +1,7 @@
 """Finding which of a model's outputs are its logits, and the head that makes them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +22,10 @@ from shiftguard.models.heads import (
     tensors_in,
 )
 from shiftguard.models.tail import Tail, main_parents
-from shiftguard.models.tap import Taps, submodule
+from shiftguard.models.tap import Calls, submodule
+from shiftguard.models.tracing import rounding_of
 
-_FEATURE_NAMES = re.compile("feat|emb|hidden|proj|latent|repr|pool", re.IGNORECASE)
+_SIDE_OUTPUTS = re.compile("feat|emb|hidden|proj|latent|repr|pool|aux", re.IGNORECASE)
 _HIDDEN = "hidden"  # the making of a tensor that no operation shows
 _FAR = 1024.0  # a logit at which any cap or clamp shows
 
@@ -68,6 +70,7 @@ class HeadSearch:
     module: nn.Module
     entry: str
     example: Inputs  # of several rows
+    call: Callable[[str], tuple[Any, Calls]]  # a plain pass over them, which records one layer
     task: Task | None = None  # a model with one has logits
     classes: int | None = None  # how many names there are
     probed: bool = False  # only the features will be used
@@ -101,7 +104,7 @@ class HeadSearch:
         # Features may come from a linear layer too, but the head then reads them.
         read = {y for x in found for product in x.tail.products for y in product.ancestors()}
         found = [x for x in found if not read.intersection(x.tail.products)] or found
-        found = [x for x in found if not _FEATURE_NAMES.search(str(x.keys[-1:]))] or found
+        found = [x for x in found if not _SIDE_OUTPUTS.search(str(x.keys[-1:]))] or found
         require(
             self.probed or len({x.width for x in found}) < 2,
             f"The model returns tensors of widths {[x.width for x in found]} that could each be "
@@ -152,8 +155,8 @@ class HeadSearch:
 
     def _agrees(self, site: HeadSite, output: Output) -> bool:
         """A subclass of Linear, or a hook, may compute something else."""
-        result, calls = Taps(self.module).call(self.entry, self.example, [site.path])
-        features, logits = site.read(calls[site.path][-1], result, len(output.values))
+        result, calls = self.call(site.path)
+        features, logits = site.read_layer(calls[site.path][-1], result, len(output.values))
         head = site.head(self.module, "regression")
         return (
             features.shape[1] == head.weight.shape[1]
@@ -197,7 +200,7 @@ def _outputs(flow: Flow) -> list[Output]:
             widen(values).reshape(flow.rows, -1),
             node := flow.node(values) or Node(_HIDDEN, values.shape, True, 0),
             Tail.of(node, flow.rows),
-            max(1e-4, 8 * torch.finfo(values.dtype).eps),
+            rounding_of(values.dtype),
         )
         for keys, values in tensors.items()
         if is_one_vector_each(values, flow.rows)

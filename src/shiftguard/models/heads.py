@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shiftguard.core import Head, widen
 from shiftguard.core.head import Task
 from shiftguard.models.tap import Call
+from shiftguard.models.tracing import rounding_of
 from shiftguard.parts import Part
 
 Keys = tuple[str | int, ...]  # the way to one tensor in what a model returns
@@ -70,6 +71,21 @@ class HeadSite(Part, tag="head-site"):
             logits = self._as_logits(widen(self.result(output).reshape(rows, -1)))
             tapped = logits if self.side == "logits" else widen(getattr(call, self.side))
             return self._pooled(tapped, mask).reshape(rows, -1), logits
+        features, logits = self.read_layer(call, output, rows)
+        if self.keys is None:
+            return features, logits
+        # An `if` after the head may treat these rows otherwise than those that it was found on.
+        result = self.result(output)
+        own = widen(result.reshape(rows, -1))
+        if self.activation == "none":
+            return features, self._as_logits(own)
+        gap = (self.as_output(logits) - own).abs().amax(1, keepdim=True)
+        size = own.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True).clamp_min(1)
+        differs = gap > size * rounding_of(result.dtype)
+        return features, torch.where(differs, self._as_logits(own), logits)
+
+    def read_layer(self, call: Call, output: Any, rows: int) -> tuple[Tensor, Tensor]:
+        """As `read`, but the logits are those that a linear head alone gives."""
         features, logits = call
         if self.per_token:
             result = self.result(output).reshape(rows, 1, -1)

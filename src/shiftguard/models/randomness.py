@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shiftguard.core import Signals
 from shiftguard.errors import require
+from shiftguard.models.tracing import alike
 
 _TRIES = 12  # a coin that is tossed once in each pass may fall alike for a while
 
@@ -46,24 +48,23 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 
 
 def require_repeatable(
-    answer: Callable[[], list[Tensor]], dtype: torch.dtype, device: torch.device
+    answer: Callable[[], Signals], first: Signals, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Refuses a model whose `answer` differs between calls by more than rounding."""
-    rounding = max(1e-4, 8 * torch.finfo(dtype).eps)
-
-    def values() -> list[Tensor]:
-        return [x.nan_to_num(0, 0, 0) for x in answer()]
-
-    states, first = _states(device), values()
-    for _ in range(1 if _states(device) == states else _TRIES):
+    """Refuses a model whose `answer` differs from its `first` by more than rounding."""
+    states, expected = _states(device), _finite(first)
+    for _ in range(_TRIES):
         require(
-            all(
-                (x - y).norm() <= rounding * y.norm() for x, y in zip(values(), first, strict=True)
-            ),
+            alike(_finite(answer()), expected, dtype),
             "The model is random in eval mode: it answers the same input differently each time, "
             "as with dropout that is always on, random masking or sampling. No threshold would "
             "hold for it. Switch that off, for example with F.dropout(x, training=self.training).",
         )
+        if _states(device) == states:
+            return
+
+
+def _finite(signals: Signals) -> Signals:
+    return signals.map(lambda column: column.nan_to_num(0, 0, 0))
 
 
 def _states(device: torch.device) -> str:

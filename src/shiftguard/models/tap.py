@@ -78,6 +78,7 @@ class Taps:
         self, entry: str, inputs: Inputs, paths: Collection[str], traced: Collection[str] = ()
     ) -> tuple[Any, Calls]:
         """The output of the submodule `entry`. A graph is kept from the `traced` layers on."""
+        inputs = inputs.with_main(inputs.main.clone())  # a model may normalise it in place
         with self.recording(paths, traced) as (module, calls):
             return called(module.get_submodule(entry), inputs), calls
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,7 +17,7 @@ from shiftguard.errors import OutOfMemoryError, ShiftguardError, UnsoundError, r
 from shiftguard.modalities import Modality
 from shiftguard.modalities.text.windows import merge_windows
 from shiftguard.models import randomness, towers
-from shiftguard.models.accelerate.folding import fast_twin
+from shiftguard.models.accelerate.folding import fast_twin, foldable_layers
 from shiftguard.models.accelerate.quick_linear import QuickLinear
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.failures import unsupported
@@ -25,7 +26,7 @@ from shiftguard.models.heads import HeadSite, main_output, tensors_in
 from shiftguard.models.pooling import Pooling
 from shiftguard.models.probe import NamedProbe
 from shiftguard.models.tap import Calls, Taps
-from shiftguard.models.tracing import columns, first_rows, loses_batch_axis, repeated
+from shiftguard.models.tracing import alike, first_rows, repeated, varied
 from shiftguard.models.weights import WeightWatch
 
 
@@ -53,6 +54,14 @@ class Need:
     def read(self, run: Run) -> Mapping[str, Column]:
         """Over the windows of a long text, tensors are averaged and ragged columns joined."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Layers(Need):
+    paths: tuple[str, ...]
+
+    def recorded_layers(self) -> tuple[str, ...]:
+        return self.paths
 
 
 @dataclass(eq=False)
@@ -205,23 +214,49 @@ class TappedModel:
         if self.example is not None:
             return
         example = first_rows(inputs, self.signature).to(self.device, self.dtype)
-        pair, lone = repeated(example, 2), repeated(example, 1)
+        foldable = foldable_layers(self.module) * (example.are_images and not inputs.keep_output)
+        pair = repeated(example, 2)
+        pair = varied(pair) if foldable else pair
+        call = cache(lambda *paths: self.taps.call(self.entry, pair, paths))  # for all checks
         randomness.switch_off_masking(self.module)
         with torch.no_grad(), randomness.generators_kept(self.device):
             # A saved guard keeps the head, or the lack of one, that it was fitted with.
-            self.attach(self.site if self.site or self.signature else self._find_head(pair))
-            self.width = None
-            width = self.run(pair).signals.features.shape[1]
-            self.in_pairs = loses_batch_axis(lambda: self._raw_tensors(lone))
-            smallest = pair if self.in_pairs else lone
-            randomness.require_repeatable(lambda: self._answer(smallest), self.dtype, self.device)
-            if not inputs.keep_output:
-                tapped = self.site.path if self.site else None
-                batches = smallest, repeated(example, 3)
-                self.twin = fast_twin(self.module, self.entry, batches, tapped, self._answer)
-        self.width, self.signature, self.example = width, example.signature(), example
+            self.attach(self.site if self.site or self.signature else self._find_head(pair, call))
+            self.width, head = None, [self.site.path] if self.site else []
+            expected = Signals(*self._read(pair, *call(*head)))
+            needs = [_Layers(tuple(foldable))]
+            lone = self._alone(repeated(pair, 1), needs)
+            first, self.in_pairs = lone or self.run(pair, needs), lone is None
+            randomness.require_repeatable(
+                lambda: self.run(first.inputs).signals, first.signals, self.dtype, self.device
+            )
+            if foldable:
+                other = pair if lone else varied(repeated(example, 3))
+                self.twin = self._twin(first, other, expected if lone else self.run(other).signals)
+        self.width = expected.features.shape[1]
+        self.signature, self.example = example.signature(), example
 
-    def _find_head(self, example: Inputs) -> HeadSite | None:
+    def _alone(self, row: Inputs, needs: Collection[Need]) -> Run | None:
+        """The pass over one row, or None if that loses the rows' axis, as after a `.squeeze()`."""
+        try:
+            run = self.run(row, needs)
+        except ShiftguardError:
+            return None
+        tensors = [main_output(run.output)]
+        if self.site:
+            tensors = [self.site.result(run.output), *run.calls[self.site.path][-1]]
+        return None if any(isinstance(x, Tensor) and x.shape[:1] != (1,) for x in tensors) else run
+
+    def _twin(self, smallest: Run, other: Inputs, expected: Signals) -> Taps | None:
+        def agrees(twin: Taps) -> bool:
+            batches = (smallest.inputs, smallest.signals), (other, expected)
+            return all(alike(self.run(x, (), twin).signals, y, self.dtype) for x, y in batches)
+
+        head = self.site and self.site.path
+        calls = {path: seen for path, seen in smallest.calls.items() if path != head}
+        return fast_twin(self.module, calls, agrees)
+
+    def _find_head(self, example: Inputs, call: Callable[[str], Any]) -> HeadSite | None:
         if self.head_path is not None:
             require(self.task != "embedding", 'head= names logits, so drop it or task="embedding".')
         elif self.task == "embedding" or self.pooling:
@@ -234,17 +269,8 @@ class TappedModel:
             if towers.is_contrastive_tower(self.module) and not named:
                 return None
         names = len(self.class_names) if self.class_names and not self.probed else None
-        search = HeadSearch(self.module, self.entry, example, self.task, names, self.probed)
+        search = HeadSearch(self.module, self.entry, example, call, self.task, names, self.probed)
         return search.find(self.head_path)
-
-    def _answer(self, inputs: Inputs, taps: Taps | None = None) -> list[Tensor]:
-        return columns(self.run(inputs, (), taps).signals)
-
-    def _raw_tensors(self, inputs: Inputs) -> list[Any]:
-        run = self.run(inputs)
-        if self.site is None:
-            return [main_output(run.output)]
-        return [self.site.result(run.output), *run.calls[self.site.path][-1]]
 
     def attach(self, site: HeadSite | None) -> None:
         self.site = site

@@ -1,15 +1,11 @@
-"""What the first rows show about a model: its head, its quirks, and a faster way to run it."""
+"""The few rows on which a model's head, its quirks and a faster way to run it are found."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shiftguard.core import Inputs, Signals
-from shiftguard.errors import ShiftguardError
 
 
 def first_rows(inputs: Inputs, signature: dict[str, Any] | None) -> Inputs:
@@ -38,12 +34,25 @@ def repeated(inputs: Inputs, entries: int) -> Inputs:
     return inputs.entries(torch.arange(entries) % len(inputs.main))
 
 
-def columns(signals: Signals) -> list[Tensor]:
-    return [x for x in (signals.features, signals.logits) if x is not None]
+def alike(ours: Signals, theirs: Signals, dtype: torch.dtype) -> bool:
+    """Whether the features and the logits differ only by the rounding of a model in `dtype`."""
+    return all(
+        x.shape == y.shape and (x - y).norm() <= rounding_of(dtype) * y.norm()
+        for x, y in ((ours.features, theirs.features), (ours.logits, theirs.logits))
+        if x is not None and y is not None
+    )
 
 
-def loses_batch_axis(tensors: Callable[[], list[Any]]) -> bool:
-    """Whether a pass over one row fails to give `tensors` of one row, as after a `.squeeze()`."""
-    with suppress(ShiftguardError):
-        return any(isinstance(x, Tensor) and x.shape[:1] != (1,) for x in tensors())
-    return True
+def varied(batch: Inputs) -> Inputs:
+    """With noise, since blank or like images would hide a difference. It keeps their range."""
+    pixels = batch.main
+    low, high = pixels.aminmax()
+    if low == high:
+        low, high = low.clamp_max(0), high.clamp_min(1)
+    noise = torch.rand(pixels.shape, generator=torch.Generator().manual_seed(0)).to(pixels)
+    return batch.with_main(pixels.lerp(low.lerp(high, noise), 0.25))
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The relative difference that two ways to compute one thing may show."""
+    return max(1e-4, 8 * torch.finfo(dtype).eps)

@@ -1,5 +1,7 @@
 """Noticing that the user has changed the weights that our copy of the model shares."""
 
+import math
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from shiftguard.errors import require
 from shiftguard.models.copies import fingerprint
 
-_SAMPLE = 64  # values of each tensor
+_SAMPLE = 64  # values of each tensor, at least
 
 
 class WeightWatch:
@@ -29,11 +31,17 @@ class WeightWatch:
         self.module: nn.Module = state["module"]
         self.digest: str | None = state["digest"]
         self.sampled = state.get("sampled", [])
-        self._tensors = [*self.module.parameters(), *self.module.buffers()]
+        self._original: _Original | None = None
+        self._tensors = _weights(self.module)
         self._edits = self._count_edits()
         self._views: dict[Any, list[Tensor]] = defaultdict(list)
         for tensor in filter(_is_dense, self._tensors):
             self._views[tensor.device, tensor.dtype].append(_spread_view(tensor.detach()))
+
+    def follow(self, model: object) -> None:
+        """Watches the user's own module too, where they have passed one."""
+        if isinstance(model, nn.Module):
+            self._original = _Original(model)
 
     def seal(self) -> None:
         """Takes the digest, which costs a pass over all weights, before anything is fitted."""
@@ -43,6 +51,7 @@ class WeightWatch:
         require(
             self._count_edits() == self._edits
             and all(map(torch.equal, self._sample(), self.sampled))
+            and not (self._original and self._original.has_other_weights())
             and not (exactly and self.digest and self.digest != fingerprint(self.module)),
             "The model's weights changed after shiftguard wrapped it. Wrap it, and fit, again.",
         )
@@ -55,13 +64,42 @@ class WeightWatch:
         return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
 
 
+class _Original:
+    """A tensor or layer that is put in another's place leaves our copy with the old one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)  # which may hold the only weights in full precision
+        self.addresses, self.digest = _addresses(module), fingerprint(module)
+
+    def has_other_weights(self) -> bool:
+        module = self.module()
+        if module is None or (addresses := _addresses(module)) == self.addresses:
+            return False
+        if fingerprint(module) != self.digest:
+            return True
+        self.addresses = addresses  # they have only moved, as to another device
+        return False
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _addresses(module: nn.Module) -> list[int]:
+    return [x.data_ptr() if _is_dense(x) else id(x) for x in _weights(module)]
+
+
 def _is_dense(tensor: Tensor) -> bool:
     plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
     return plain and type(tensor) in (Tensor, nn.Parameter) and tensor.numel() > 0
 
 
 def _spread_view(tensor: Tensor) -> Tensor:
-    by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    flat = tensor.permute(by_stride).reshape(-1)
-    # An odd step meets every column of a matrix whose width is a power of two.
-    return flat[:: len(flat) // _SAMPLE | 1]
+    """Values from every row and every column, so that an edit of one neuron shows."""
+    tensor = torch.atleast_1d(tensor.squeeze())
+    ordered = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
+    width = ordered[0].numel()
+    step = max(1, min(len(ordered), width, ordered.numel() // _SAMPLE))
+    while math.gcd(step, width) > 1:
+        step -= 1
+    return ordered.reshape(-1)[::step]

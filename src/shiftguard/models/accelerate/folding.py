@@ -1,55 +1,32 @@
 """A faster twin of a convolutional model, for passes that only read its head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from shiftguard.core import Inputs
 from shiftguard.errors import ShiftguardError
 from shiftguard.models.accelerate.packed_conv import PackedConv, can_be_packed
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.tap import Calls, Taps
 
 
-def fast_twin(
-    module: nn.Module,
-    entry: str,
-    batches: Sequence[Inputs],
-    tapped: str | None,
-    answer: Callable[[Inputs, Taps], Sequence[Tensor]],
-) -> Taps | None:
-    """The twin, if there is one that gives the model's `answer` on all of `batches`.
+def foldable_layers(module: nn.Module) -> list[str]:
+    """Their paths, or none if they are too few for a twin to pay."""
+    paths = [path for path, layer in module.named_modules() if is_foldable(layer)]
+    return paths if len(paths) >= 4 else []
 
-    The first batch is the smallest. The layer at the path `tapped` is left as it is.
-    """
-    paths = [path for path, x in module.named_modules() if is_foldable(x) and path != tapped]
-    if len(paths) < 4 or not batches[0].are_images:
-        return None
-    plain, batches = Taps(module), list(map(_varied, batches))
-    expected = [values for batch in batches for values in answer(batch, plain)]
-    calls = plain.call(entry, batches[0], paths)[1]
-    rounding = max(1e-4, 8 * torch.finfo(batches[0].main.dtype).eps)
+
+def fast_twin(module: nn.Module, calls: Calls, agrees: Callable[[Taps], bool]) -> Taps | None:
+    """The twin, if there is one that `agrees` with the model. Only layers in `calls` are folded."""
     for pack in (True, False):
         # A model that reads a layer's weight cannot be packed, nor one with a `.view` folded.
         with suppress(ShiftguardError):
-            twin = Taps(folded(module, calls, pack))
-            found = (values for batch in batches for values in answer(batch, twin))
-            if all(
-                ours.shape == theirs.shape and (ours - theirs).norm() <= rounding * theirs.norm()
-                for ours, theirs in zip(found, expected, strict=True)
-            ):
+            if agrees(twin := Taps(folded(module, calls, pack))):
                 return twin
     return None
-
-
-def _varied(batch: Inputs) -> Inputs:
-    """The first rows may be blank or alike, and would then hide a difference."""
-    pixels = batch.main
-    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0)).to(pixels)
-    return batch.with_main(pixels + noise * 0.1 * pixels.abs().mean().clamp_min(1))
 
 
 def is_foldable(layer: nn.Module) -> bool:
