@@ -302,6 +302,20 @@ def test_a_branch_that_the_first_rows_do_not_take_is_followed(finish):
         assert torch.equal(guard(rows).label, model(rows).argmax(1))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_probabilities_beside_the_logits_are_adapted_too(order):
+    def finish(m, x):
+        z = m.z(x)
+        return *(z, z.softmax(1))[::order], m.twin_head(m.body(x))
+
+    model = Odd(finish)
+    *answer, other = sg.adapt(model, "neo")(NEW + 1)
+    logits, probabilities = answer[::order]
+    torch.testing.assert_close(logits, sg.adapt(image_model(), "neo")(NEW + 1))
+    torch.testing.assert_close(probabilities, logits.softmax(1))
+    torch.testing.assert_close(other, model(NEW + 1)[2].detach())
+
+
 def test_an_auxiliary_head_is_not_the_answer():
     model = Odd(lambda m, x: {"aux": m.z(x.flip(1)), "out": m.z(x)})
     assert_own_answer(sg.Guard(model).fit(NORMAL)(NEW), model(NEW)["out"].detach())

@@ -13,8 +13,9 @@ from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.signals import spread
 from shiftguard.errors import require
 from shiftguard.guard.guard import Guard
-from shiftguard.models.heads import tensors_in
+from shiftguard.models.heads import ACTIVATIONS, tensors_in
 from shiftguard.models.loading import ModelLike
+from shiftguard.models.tracing import rounding_of
 
 
 class Adapted(nn.Module):
@@ -67,21 +68,23 @@ class Adapted(nn.Module):
             return logits
         own = model.site.result(signals.output)
         single = isinstance(own, Tensor) and 2 * own.numel() == logits.numel()  # read as [0, z]
-        logits = model.site.as_output(logits[:, 1:] - logits[:, :1] if single else logits)
+        logits = logits[:, 1:] - logits[:, :1] if single else logits
         require(
             isinstance(own, Tensor) and own.numel() == logits.numel(),
             "The model's output does not hold the head's logits. "
             "Use sg.Guard(model, detector=None, adapter=...), whose verdicts do.",
         )
-        adapted = logits.to(own.dtype).view_as(own)
+        tensors = list(tensors_in(signals.output).values())
+        forms = _forms(own, model.site.activation, tensors, len(logits))
 
         def swapped(values: Tensor) -> Tensor:
-            return adapted if values is own else values.detach()
+            if id(values) not in forms:
+                return values.detach()
+            return ACTIVATIONS[forms[id(values)]](logits).to(values.dtype).view_as(values)
 
         if any(leaf is own for leaf in tree_leaves(signals.output)):
             return tree_map_only(Tensor, swapped, signals.output)
         # A dataclass, or another object of the user's own.
-        tensors = tensors_in(signals.output).values()
         return copy.deepcopy(signals.output, {id(x): swapped(x) for x in tensors})
 
     def train(self, mode: bool = True) -> Self:
@@ -102,6 +105,20 @@ class Adapted(nn.Module):
         if "module" not in modules or name.startswith("_"):
             raise AttributeError(name)
         return modules["module"] if name == "module" else getattr(modules["module"], name)
+
+
+def _forms(own: Tensor, activation: str, tensors: list[Tensor], rows: int) -> dict[int, str]:
+    """By id, the activation of each tensor that shows the same logits as `own`, as in
+    `return logits, probabilities`."""
+
+    def gives(logits: Tensor, name: str, values: Tensor) -> bool:
+        made = ACTIVATIONS[name](logits.reshape(rows, -1)).view_as(values)
+        return torch.allclose(made, values, rtol=rounding_of(own.dtype), atol=0)
+
+    others = [x for x in tensors if x is not own and (x.shape, x.dtype) == (own.shape, own.dtype)]
+    raws = [x for x in (own, *others) if gives(x, activation, own)][:1]
+    forms = {id(x): name for z in raws for x in others for name in ACTIVATIONS if gives(z, name, x)}
+    return forms | {id(own): activation}
 
 
 def adapt(
