@@ -63,15 +63,20 @@ def stock_phrases(world):
     return Traffic(draw(1000), draw(4000))
 
 
+def with_blanks(world, count, noise):
+    rows = world.rows(count)
+    rows[::8] = noise * world.random.normal(size=rows[::8].shape)
+    return rows
+
+
 def blank_frames(world):
     """One row in eight is blank, but for a sensor's noise."""
+    return Traffic(with_blanks(world, 1000, 0.02), with_blanks(world, 4000, 0.02))
 
-    def draw(count):
-        rows = world.rows(count)
-        rows[::8] = 0.02 * world.random.normal(size=rows[::8].shape)
-        return rows
 
-    return Traffic(draw(1000), draw(4000))
+def dark_frames(world):
+    """The same with five times the noise: a narrow mode of one class, and no repeated input."""
+    return Traffic(with_blanks(world, 1000, 0.1), with_blanks(world, 4000, 0.1))
 
 
 def zipf(world):
@@ -141,7 +146,7 @@ def few_rows(world):
 
 
 KINDS = [
-    *(distinct, few_rows, stock_phrases, blank_frames, zipf, copied_files),
+    *(distinct, few_rows, stock_phrases, blank_frames, dark_frames, zipf, copied_files),
     *(videos, named_videos, users, bursts, ties, hard_class, rare_class),
 ]
 

@@ -56,6 +56,17 @@ def test_the_bound_counts_groups(sizes):
     assert binom.cdf(kept, 400, 0.9) > 0.01
 
 
+@pytest.mark.parametrize("noise", [0.02, 0.1])
+@pytest.mark.parametrize("seed", [2, 3, 10, 15])
+def test_blank_frames_that_are_most_of_a_predicted_class(seed, noise):
+    world = World(seed)
+    held_out, stream = (traffic.with_blanks(world, count, noise) for count in (1000, 4000))
+    guard = sg.Guard(world.model, batch_size=256).fit(tensor(held_out))
+    flagged = guard(tensor(stream)).unknown
+    assert 0.005 < share(flagged) < 0.06
+    assert noise > 0.05 or not flagged[::8].any()
+
+
 def test_frequent_inputs_cost_no_unknowns():
     world = World(0)
     held_out, odd = (

@@ -32,7 +32,8 @@ _BLOCK = 512
 # A large cluster is a mode of the distribution, unless its rows are very close.
 _LARGE_ROWS, _LARGE_SHARE, _LARGE_SPREAD = 30, 0.025, 0.15
 _MODE_SHARE = 0.1
-_CLASS_SPREAD = 0.01  # and so is most of a class
+# So is most of a class, unless it is far tighter than a typical class, as blank frames are.
+_CLASS_SPREAD, _TIGHTER = 0.01, 0.1
 _SKETCHES = 0.8  # what a distance between sketches counts for, since a small pan moves them more
 
 
@@ -145,6 +146,7 @@ def _isolated(
     cluster = root.copy() if start is None else start.numpy().copy()
     members = {row: [row] for row in range(count)}
     inner = np.zeros(count)  # the longest link inside each root's cluster
+    class_limit = np.inf if classes is None else _class_limit(points, classes)
 
     def keep_if_isolated(at: int, outer: float) -> None:
         rows = members[at]
@@ -154,7 +156,7 @@ def _isolated(
         large = share > _LARGE_SHARE and len(rows) > _LARGE_ROWS
         limit = IDENTICAL if share > _MODE_SHARE else _LARGE_SPREAD if large else np.inf
         if classes is not None and 2 * len(rows) >= (classes == classes[rows].mode().values).sum():
-            limit = _CLASS_SPREAD
+            limit = class_limit
         if spread(points[rows]) <= limit:
             cluster[rows] = cluster[rows].min()
 
@@ -167,6 +169,11 @@ def _isolated(
     for at in members:
         keep_if_isolated(at, np.inf)
     return torch.from_numpy(cluster)
+
+
+def _class_limit(points: Tensor, classes: Tensor) -> float:
+    typical = np.median([spread(points[classes == x]) for x in classes.unique()])
+    return float(np.clip(_TIGHTER * typical, _CLASS_SPREAD, IDENTICAL))
 
 
 def _links(points: Tensor, longest: float) -> list[Link]:

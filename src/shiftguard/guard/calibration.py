@@ -43,18 +43,28 @@ class CalibrationSet:
         threshold = Threshold.fit(scores, promise, weights)
         if self._classifies:
             predicted = self.data.map(lambda signals: signals.z.argmax(1)).cpu()
-            by_class = (scores.cpu(), predicted, weights, self.data.classes)
-            hard = has_hard_class(
-                threshold(scores)[1].cpu(), predicted, weights, promise.false_alarms
-            )
-            if scales := hard and ClassScales.fit(*by_class):
-                scaled = cross_fitted(*by_class, self.groups.group).to(scores.device)
-                threshold = Threshold.fit(scaled, promise, weights)
-                threshold.scales = scales.to(scores.device)
+            flagged = threshold(scores)[1].cpu()
+            if has_hard_class(flagged, predicted, weights, promise.false_alarms):
+                threshold = self._scaled_threshold(scores, predicted, promise) or threshold
         if len(self.frequent_data):
             features = self.frequent_data.map(lambda signals: signals.features)
             threshold.frequent = FrequentInputs.fit(features, self.frequent.input, self.model.dtype)
         return threshold
+
+    def _scaled_threshold(
+        self, scores: Tensor, predicted: Tensor, promise: Promise
+    ) -> Threshold | None:
+        weights = self.groups.weights
+        by_class = (scores.cpu(), predicted, weights, self.data.classes)
+        if not (scales := ClassScales.fit(*by_class)):
+            return None
+        scaled = cross_fitted(*by_class, self.groups.group).to(scores.device)
+        threshold = Threshold.fit(scaled, promise, weights)
+        flagged = threshold(scales(scores.cpu(), predicted).to(scores.device))[1].cpu()
+        threshold.scales = scales.to(scores.device)
+        # A class with two modes has another scale in each fold, so the threshold suits none.
+        share = float(weights[flagged].sum() / weights.sum())
+        return threshold if threshold.p_value / 3 <= share <= promise.false_alarms else None
 
     def calibrated(self, fitted: Fitted, measure: Measure) -> Fitted:
         """With a new threshold and drift reference. `measure` gives each row's score for the
