@@ -91,5 +91,5 @@ def _library() -> ModuleType:
     except ImportError as error:  # opencv-python was installed last, and hides the other build
         raise ShiftguardError(
             f"OpenCV does not load here ({error}). "
-            "Run pip install --force-reinstall --no-deps opencv-python-headless"
+            "Run pip install --force-reinstall --no-deps opencv-contrib-python-headless"
         ) from error
