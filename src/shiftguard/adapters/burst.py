@@ -46,6 +46,7 @@ class Burst(Remedy):
     """
 
     name = "burst"
+    trains = True
     rows: Count = 256
     lr: Positive | None = None
 

@@ -68,6 +68,7 @@ class Remedy(CorrectingAdapter):
 
     needs_held_out: ClassVar[bool] = True
     suits_any_mix: ClassVar[bool] = False  # of classes
+    trains: ClassVar[bool] = False  # in the pass that answers, and so cannot learn on the side
 
     rows: Count = 64
 

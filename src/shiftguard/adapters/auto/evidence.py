@@ -1,12 +1,16 @@
 """Judging without labels: is this a shift at all, and has a remedy helped?"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
+from shiftguard.adapters._shared.remedy import Remedy
 from shiftguard.adapters.auto.centring import SourceStatistics, confidence
 from shiftguard.adapters.base import Finding
 from shiftguard.core import Signals
+
+Effect = Literal["none", "helps", "cures"]  # a cure is so plain that a skewed stream gets it too
 
 # Ratios of the mean confidence, with a remedy and without.
 _LESS_SURE, _SURER, _FAR_SURER, _REVIVED = 0.97, 1.02, 1.08, 1.2
@@ -56,24 +60,22 @@ class Evidence:
         score = float(self.finding.score(unadapted).median())
         return not self.suspect and (self.usual.interchangeable or score > self.normal_scores[1])
 
-    def helps(self, surer: float, rise: float, any_mix: bool) -> bool:
-        """`rise` is that of the median score. Aligned vectors of one class look like those of many,
-        but less familiar. A wrecked image model may find one class familiar in everything."""
-        if any_mix:
-            harmless = rise < _SLIGHT and (surer > _LESS_SURE or rise <= 0)
-            return harmless or _revives(surer, rise)
-        return surer > _SURER and (rise < _SLIGHT or self.separation is not None)
+    def effect(self, remedy: Remedy, surer: float, rise: float) -> Effect:
+        """`surer` is the ratio of the confidences, and `rise` the change of the median score."""
+        effect = (_of_a_filter if remedy.suits_any_mix else self._of_layers)(surer, rise)
+        return "helps" if effect == "cures" and self.suspect else effect
 
-    def cures(self, surer: float, rise: float, any_mix: bool) -> bool:
-        """Whether a remedy helps so plainly that a skewed stream gets it too."""
-        if self.suspect:
-            return False
-        if any_mix:
-            lower = rise < -_SLIGHT or (self.is_far_surer(surer) and rise < 0)
-            return lower or _revives(surer, rise)
-        return rise < -2 * _SLIGHT
+    def _of_layers(self, surer: float, rise: float) -> Effect:
+        """Aligned vectors of one class look like those of many, but less familiar. A wrecked image
+        model may find one class familiar in everything, so its scores may rise."""
+        if surer <= _SURER or (rise >= _SLIGHT and self.separation is None):
+            return "none"
+        return "cures" if rise < -2 * _SLIGHT else "helps"
 
 
-def _revives(surer: float, rise: float) -> bool:
-    """Rows that a shift has made all alike can pass for one class, so their scores were low."""
-    return surer > _REVIVED and rise < 5 * _SLIGHT
+def _of_a_filter(surer: float, rise: float) -> Effect:
+    # Rows that a shift has made all alike can pass for one class, so their scores were low.
+    revives = surer > _REVIVED and rise < 5 * _SLIGHT
+    if revives or rise < -_SLIGHT or (surer >= _FAR_SURER and rise < 0):
+        return "cures"
+    return "helps" if rise <= 0 or (rise < _SLIGHT and surer > _LESS_SURE) else "none"

@@ -13,8 +13,6 @@ from shiftguard.adapters.auto.episode import EVERY, WINDOW, Episode, Window, app
 from shiftguard.adapters.auto.evidence import Evidence
 from shiftguard.adapters.auto.treatment import Treatment, corrected
 from shiftguard.adapters.base import Feed
-from shiftguard.adapters.burst import Burst
-from shiftguard.adapters.covariance import Covariance
 from shiftguard.core import Signals
 from shiftguard.errors import UnsoundError
 
@@ -39,11 +37,15 @@ class Learning:
     def remedy(self) -> Remedy | None:
         return next((x for x in self.remedies if x.name == self.episode.remedy), None)
 
+    @property
+    def upcoming(self) -> Remedy | None:
+        return next((x for x in self.remedies if x.name in self.episode.waiting), None)
+
     def answer(self, rows: Tensor) -> Signals:
         """The answers to a few shifted rows, which it also learns from."""
         episode, before = self.episode, self.episode.learnt_rows
-        if not episode.remedy and episode.waiting not in ([], [Burst.name]):
-            self._start()
+        if not episode.remedy and self.upcoming and not self.upcoming.trains:
+            self._start(self.upcoming)
         if remedy := self.remedy:
             answer = self._try(remedy, rows) if remedy.has_learnt else self._teach(remedy, rows)
         else:
@@ -67,13 +69,11 @@ class Learning:
         episode.learnt_rows += int(chosen.sum())
         return chosen
 
-    def _start(self) -> None:
+    def _start(self, remedy: Remedy) -> None:
         episode = self.episode
-        episode.remedy, episode.waiting = episode.waiting[0], episode.waiting[1:]
-        remedy = self.remedy
-        assert remedy is not None
+        episode.remedy, episode.waiting = remedy.name, episode.waiting[1:]
         remedy.start(episode.standing)
-        episode.leads = isinstance(remedy, Burst)  # whose pass is the answer
+        episode.leads = remedy.trains
         episode.tried = episode.kept.cut() if episode.leads else Window()
 
     def _teach(self, remedy: Remedy, rows: Tensor) -> Signals:
@@ -88,7 +88,7 @@ class Learning:
         try:
             return remedy.take(self.feed.inputs[rows], answering, choose, own_needs(self.feed))
         except UnsoundError:
-            self._end(remedy, "dropped the remedy burst, as no gradient reaches the model's layers")
+            self._end(remedy, "dropped", ", as no gradient reaches the model's layers")
             return corrected(self.network, self.feed, rows, episode.standing)
 
     def _try(self, remedy: Remedy, rows: Tensor) -> Signals:
@@ -115,26 +115,28 @@ class Learning:
         episode.treatment = Treatment(correction, gate=episode.treatment.gate)
         if window.rows < _FIRST_ROWS:
             return
-        bursts = isinstance(leader, Burst)
-        latest = window.latest(_RECENT_ROWS if bursts else WINDOW)
-        is_shift = bursts or self.evidence.is_shift(latest.z, episode.surer)
+        trains = leader is not None and leader.trains
+        latest = window.latest(_RECENT_ROWS if trains else WINDOW)
+        is_shift = trains or self.evidence.is_shift(latest.z, episode.surer)
         balance = usual.balance(latest.z, self._layers(correction)) if is_shift else 0
         if balance:
             episode.treatment = replace(episode.treatment, centring=usual.centring(latest, balance))
         if episode.remedy:
             return
-        ready = episode.waiting == [Burst.name] and balance > 0.5 and window.rows >= _MIX_ROWS
-        if ready and self.evidence.is_shift(latest.z, episode.surer, plainly=True):
-            self._start()
+        # What answers before its trial may start only once the rows allow it.
+        allowed = balance > 0.5 and window.rows >= _MIX_ROWS
+        allowed = allowed and self.evidence.is_shift(latest.z, episode.surer, plainly=True)
+        if allowed and self.upcoming and self.upcoming.trains:
+            self._start(self.upcoming)
         elif window.rows >= WINDOW:
             self._settle(is_shift, balance)
 
     def _judge(self, remedy: Remedy) -> None:
         episode, evidence, changes = self.episode, self.evidence, self.episode.score_changes
-        if isinstance(remedy, Burst) and evidence.usual.crowds(
+        if remedy.trains and evidence.usual.crowds(
             episode.tried.latest(_RECENT_ROWS).z, self._layers(remedy.correction)
         ):
-            self._end(remedy, f"dropped the remedy burst, as {_CROWDING}")
+            self._end(remedy, "dropped", f", as {_CROWDING}")
             return
         if remedy.suits_any_mix and not (remedy.has_learnt or episode.leads):
             episode.leads = evidence.is_urgent(episode.kept.latest())
@@ -142,7 +144,7 @@ class Learning:
             return
         old, new = (window.latest(rows).z for window in (episode.kept, episode.tried))
         surer = evidence.confidence(new) / evidence.confidence(old)
-        if isinstance(remedy, Covariance):
+        if remedy.correction.alignments and not episode.standing.alignments:
             episode.wrecked = evidence.usual.was_wrecked(episode.tried.latest(), surer)
         objection = self._objection(remedy, surer, changes)
         episode.leads = not objection
@@ -151,37 +153,37 @@ class Learning:
         if objection == _CROWDING and evidence.is_far_surer(surer) and rows < 2 * _RECENT_ROWS:
             return  # the mix is the least certain sign, and there is much to gain
         if objection:
-            self._end(remedy, f"dropped the remedy {remedy.name}, as {objection}")
+            self._end(remedy, "dropped", f", as {objection}")
             return
         episode.standing, episode.kept = remedy.correction, episode.tried.cut(rows + EVERY)
         episode.surer *= surer
         found = f"on {rows} later rows it changed the confidence by {surer - 1:+.0%}"
-        self._end(remedy, f"kept the remedy {remedy.name}: {found}")
+        self._end(remedy, "kept", f": {found}")
 
     def _objection(self, remedy: Remedy, surer: float, changes: Tensor) -> str | None:
         episode, evidence = self.episode, self.evidence
-        rise, any_mix = float(changes.median()), remedy.suits_any_mix
+        effect = evidence.effect(remedy, surer, float(changes.median()))
         layers, rows = self._layers(remedy.correction), max(len(changes), _RECENT_ROWS)
-        if not evidence.helps(surer, rise, any_mix):
+        if effect == "none":
             return f"it did not help on {len(changes)} later rows"
         if not evidence.is_shift(episode.tried.latest(len(changes)).z, episode.surer * surer, True):
             return "the rows may be unknown and not shifted"
         # Aligned vectors are centred vectors, which say nothing of the mix.
         window = episode.tried if evidence.separation is not None else episode.kept
         balanced = evidence.usual.balance(window.latest(rows).z, layers) > 0.5
-        return None if balanced or evidence.cures(surer, rise, any_mix) else _CROWDING
+        return None if balanced or effect == "cures" else _CROWDING
 
     def _layers(self, correction: Correction) -> Layers:
         if not correction.alignments:
             return "own"
         return "rescued" if self.episode.wrecked else "aligned"
 
-    def _end(self, remedy: Remedy, what: str) -> None:
+    def _end(self, remedy: Remedy, verb: str, reason: str) -> None:
         episode = self.episode
         episode.remedy, episode.leads, episode.tried = None, False, Window()
         episode.score_changes = None
         remedy.reset()
-        self.note(f"it {what}")
+        self.note(f"it {verb} the remedy {remedy.name}{reason}")
 
     def _settle(self, is_shift: bool, balance: float) -> None:
         episode = self.episode
