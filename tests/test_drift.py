@@ -106,6 +106,22 @@ def test_images_that_a_shift_makes_alike_are_not_taken_for_duplicates():
     assert guard.drift.alarm
 
 
+@pytest.mark.parametrize(("contrast", "batch"), [(0.25, 1), (0.25, 64), (0.1, 10)])
+def test_collapsed_features_of_images_with_like_layouts_are_a_shift(contrast, batch):
+    guard = sg.Guard(image_model("vit")).fit(images(400))
+    for rows in (contrast * images(128, seed=1)[0] + 0.7).split(batch):
+        guard(rows)
+    assert guard.drift.kind == "shift" and guard.drift.alarm
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_still_scenes_are_no_collapse(seed):
+    guard = sg.Guard(image_model("vit")).fit(images(400))
+    frames = images(8, seed=seed + 1)[0].repeat_interleave(100, 0)
+    guard(frames + 0.05 * torch.randn_like(frames))
+    assert not guard.drift.alarm
+
+
 def test_calibrating_accepts_the_new_normal():
     guard = sg.Guard(HEAD).fit((FEATURES, LABELS))
     guard(SHIFTED[:200])

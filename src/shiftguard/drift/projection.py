@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shiftguard.core import Inputs, Reference, Signals
+from shiftguard.core import Inputs, Reference, Signals, sketches
 from shiftguard.core.signals import ENCODER
 from shiftguard.core.sketches import SIDE, layout
 from shiftguard.parts import Part
@@ -36,8 +36,10 @@ class DriftProjection(Part, tag="drift-projection"):
         length = features.square().sum(1, keepdim=True).sqrt().clamp_min(1e-30)
         label = torch.zeros_like(score) if signals.logits is None else signals.z.argmax(1)
         sketch = features.new_zeros(len(score), SIDE**2)
-        if inputs is not None and inputs.are_images:
-            sketch = _sketch(inputs.main)
+        if inputs is None and sketches.SKETCH in signals.extras:  # a row that `fit` has kept
+            sketch = _standardised(signals.dense(sketches.SKETCH))
+        elif inputs is not None and inputs.are_images:
+            sketch = _standardised(layout(inputs.main))
         columns = [
             label[:, None],
             sketch,
@@ -68,7 +70,6 @@ def _main_axes(features: Tensor, labels: Tensor) -> Tensor:
     return scaled.to(features.dtype).to(features.device)
 
 
-def _sketch(pixels: Tensor) -> Tensor:
-    """An image's coarse layout, whatever its brightness and contrast."""
-    coarse = layout(pixels)
+def _standardised(coarse: Tensor) -> Tensor:
+    """An image's layout, whatever its brightness and contrast."""
     return F.normalize(coarse - coarse.mean(1, keepdim=True), dim=1)

@@ -17,6 +17,7 @@ _RUN = 8  # rows in which a looser likeness, as in video, is recognised too
 _RUN_SHARES = (0.05, 0.3)  # of the usual squared distance; images have a sketch to confirm it
 _COPY_SHARE = 0.2  # of the first of those
 _SAME_LAYOUT = 0.5
+_HUDDLE = 64  # rows; if half of so many are near one, the features have collapsed or stand still
 _LOOP_COPIES, _LOOP_ROWS = 32, 200  # fewer exact copies will do, if they keep coming for this long
 _GOLDEN = (5**0.5 - 1) / 2
 _SCENE = 16  # rows against which a step from one row to the next is measured
@@ -38,6 +39,7 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
     frequent_shares: Tensor | None = None  # [inputs]
     stride: float = 1.0  # rows that are worth one independent row, where they come in groups
     step_distance: float = 0.0  # squared; the longest step between two frames of a moving scene
+    huddled_layout: float = _SAME_LAYOUT  # squared; different inputs are hardly ever nearer
     chance_share: float = 0.0  # the most that an input may have, if held_out did not show it often
 
     recent: Tensor | None = streaming()  # the latest observations, each with its position
@@ -59,7 +61,9 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         margin = (high - low) / 2 + 1e-3
         limits = torch.from_numpy(np.stack([low - margin, high + margin]))
         points = torch.from_numpy(_points(frequent, log_length)) if len(shares) else None
-        return cls(log_length, runs, far, limits, points, shares, stride, step)
+        layouts = np.r_[pdist(observed[:1000, SKETCH], "sqeuclidean"), _SAME_LAYOUT]
+        layout = float(min(_SAME_LAYOUT, np.quantile(layouts, 0.5 / WINDOW) + 1e-9))
+        return cls(log_length, runs, far, limits, points, shares, stride, step, layout)
 
     def update(self, values: Array, positions: Array, digests: Array, step: float) -> Repeats:
         """Each of the finite `values` stands for `step` rows of the stream."""
@@ -75,7 +79,10 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         own, other = np.nonzero((apart <= max(run, self.far_distance)) & (ago > 0))
         apart, ago = apart[own, other], ago[own, other]
         # Heavy corruption makes the features of different images alike, but not their layout.
-        alike = ((values[own, SKETCH] - rows[other, SKETCH]) ** 2).sum(1) < _SAME_LAYOUT
+        # Where the features tell no rows apart, the layout alone must.
+        huddled = 2 * np.bincount(own[ago <= _HUDDLE], minlength=len(values)) >= _HUDDLE
+        layouts = ((values[own, SKETCH] - rows[other, SKETCH]) ** 2).sum(1)
+        alike = layouts < np.where(huddled[own], self.huddled_layout, _SAME_LAYOUT)
         repeats = alike & (apart < np.where(ago <= _RUN, run, max(copy, self.far_distance)))
         fresh = np.bincount(own[repeats], minlength=len(values)) == 0
         fresh &= ~continues
