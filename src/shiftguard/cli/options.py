@@ -59,6 +59,17 @@ Classes = Annotated[
     str | None,
     Option(help="The class names: separated by commas, or a text file of one name a line."),
 ]
+Prompts = Annotated[
+    list[str] | None,
+    Option(
+        "--prompt",
+        "--prompts",
+        help="For CLIP or SigLIP, such as 'a sketch of a {}.' May be repeated.",
+    ),
+]
+Negatives = Annotated[
+    str | None, Option(help="For CLIP or SigLIP: names of unknown things, given as --classes is.")
+]
 Encoding = Annotated[str | None, Option(help="Of text files, such as cp1252. By default, UTF-8.")]
 Header = Annotated[bool, Option(help="Whether tables have one. If not, columns count from 1.")]
 SkipLines = Annotated[int | None, Option(min=0, help="Lines above the table, if that is unclear.")]
@@ -147,7 +158,7 @@ def _numbers(text: str) -> tuple[float, ...]:
         raise ShiftguardError(f"--value-range takes LOW,HIGH, as 0,4095, not {text!r}.") from None
 
 
-def class_names(classes: str | None) -> list[str] | None:
+def class_names(classes: str | None, flag: str = "--classes") -> list[str] | None:
     if classes is None:
         return None
     if os.path.isfile(classes):  # noqa: PTH113 (a long list is no error here)
@@ -159,10 +170,10 @@ def class_names(classes: str | None) -> list[str] | None:
         names = classes.split(",")
         require(
             len(names) > 1 or not (Path(classes).suffix or os.sep in classes),
-            f"There is no file {classes}. Pass --classes a file, or names separated by commas.",
+            f"There is no file {classes}. Pass {flag} a file, or names separated by commas.",
         )
     names = [name.strip() for name in names]
-    require(names and all(names), "--classes has an empty name. Name each class, in order.")
+    require(names and all(names), f"{flag} has an empty name. Name each class, in order.")
     return names
 
 

@@ -17,6 +17,7 @@ from shiftguard.detectors.gradpca.detector import GradPCA
 from shiftguard.detectors.knn import KNN
 from shiftguard.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus, RelativeMahalanobis
 from shiftguard.detectors.max_logit import MaxLogit
+from shiftguard.detectors.mcm import MCM
 from shiftguard.detectors.mean_pooled import MeanPooled
 from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.nci import NCI
@@ -38,6 +39,7 @@ __all__ = [
     "GAIA",
     "GEN",
     "KNN",
+    "MCM",
     "MSP",
     "NCI",
     "ODIN",

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from shiftguard.core import Reference, Signals
 from shiftguard.core.stats.neighbours import top_products
 from shiftguard.detectors._shared.bank import neighbour_count, unit_bank
+from shiftguard.detectors._shared.level import logit_lift
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Count, fitted
@@ -36,9 +37,11 @@ class NNGuide(Detector):
 
     bank: Tensor = fitted()
     neighbours: int = fitted()
+    lift: float = fitted(0.0)
 
     def fit(self, data: Reference) -> Self:
-        confidence = data.sample(self.bank_size).map(lambda signals: signals.z.logsumexp(1))
+        self.lift = data.shared(logit_lift)
+        confidence = data.sample(self.bank_size).map(self._confidence)
         if (confidence <= 0).float().mean() > 0.01:
             raise UnsoundError(
                 "nnguide multiplies by the logits' log-sum-exp, which must be positive and is not "
@@ -50,4 +53,7 @@ class NNGuide(Detector):
 
     def forward(self, signals: Signals) -> Tensor:
         guides = top_products(F.normalize(signals.features, dim=1), self.bank, self.neighbours)
-        return -signals.z.logsumexp(1) * guides.mean(1)
+        return -self._confidence(signals) * guides.mean(1)
+
+    def _confidence(self, signals: Signals) -> Tensor:
+        return signals.z.logsumexp(1) + self.lift

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shiftguard.core import Reference, Signals
 from shiftguard.core.stats.precision import on_host
+from shiftguard.detectors._shared.level import logit_lift
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.parts import Count, fitted
@@ -44,7 +45,8 @@ class ViM(Detector):
         kept = self.dimensions or rank // 2
         if kept >= rank:
             raise UnsoundError(f"vim's dimensions must be below {rank}, the rank of the features.")
-        origin = -torch.linalg.pinv(on_host(head.weight)) @ on_host(head.bias)
+        lift = data.shared(logit_lift)
+        origin = -torch.linalg.pinv(on_host(head.weight)) @ (on_host(head.bias) + lift)
         offset, self.origin = stats.mean - origin, origin.to(head.weight)
         if stats.basis is None:
             axes = torch.linalg.eigh(stats.total + offset.outer(offset)).eigenvectors
@@ -55,7 +57,7 @@ class ViM(Detector):
             axes = torch.linalg.eigh(second).eigenvectors[:, len(second) - kept :]
             self.principal_axes = (basis @ axes).to(head.weight).contiguous()
         sample = data.sample(_SCALE_ROWS)
-        top_logit = sample.map(lambda signals: signals.z.amax(1)).mean()
+        top_logit = sample.map(lambda signals: signals.z.amax(1)).mean() + lift
         if top_logit <= 0:
             raise UnsoundError("vim needs a top logit that is positive on average. Choose auto.")
         self.scale = top_logit / sample.map(self._residual).mean().clamp_min(1e-12)

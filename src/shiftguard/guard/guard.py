@@ -13,6 +13,7 @@ from shiftguard.calibration.threshold import Promise
 from shiftguard.core import plain_tensors
 from shiftguard.core.head import Task
 from shiftguard.detectors import Detector
+from shiftguard.detectors.negatives import require_read
 from shiftguard.detectors.with_encoder import with_encoder
 from shiftguard.errors import require
 from shiftguard.guard import saving
@@ -48,7 +49,12 @@ class Guard(BaseGuard):
             or a function from a list of texts to tensors. Hub models bring their own.
         prefix: What to put before each text, such as e5's "query: ". By default, the model's own
             prompt, if sentence-transformers declares one.
-        classes: The class names, for a model that has none.
+        classes: The class names, for a model that has none. With them, a CLIP or SigLIP model is
+            a zero-shot classifier.
+        prompts: For such a classifier, a text with {} in the place of the name, or several, whose
+            embeddings are averaged. By default, "This is a photo of {}."
+        negatives: For such a classifier, names of things that are unknown. The detectors `auto`
+            and `mcm` read them, and they never become labels.
         task: What a module's output is: "classification", "multi-label", "regression" or
             "embedding". By default it is told from how the output is computed.
         device: By default a GPU for a model by name, and a module's own device.
@@ -77,6 +83,8 @@ class Guard(BaseGuard):
         preprocess: Any = None,
         prefix: str | None = None,
         classes: Sequence[str] | None = None,
+        prompts: str | Sequence[str] | None = None,
+        negatives: Sequence[str] | None = None,
         task: Task | None = None,
         device: DeviceLike = None,
         batch_size: int | None = None,
@@ -90,6 +98,7 @@ class Guard(BaseGuard):
         promise = Promise(false_alarms, certainty)
         detector = None if detector is None else detectors.registry.create(detector)
         adapter = None if adapter is None else adapters.registry.create(adapter)
+        require_read(negatives, [detector])
         if encoder is not None:
             require(
                 detector or (adapter and adapter.follows_drift),
@@ -103,6 +112,8 @@ class Guard(BaseGuard):
             preprocess=preprocess,
             prefix=prefix,
             classes=classes,
+            prompts=prompts,
+            negatives=negatives,
             task=task,
             device=device,
             precision=precision,

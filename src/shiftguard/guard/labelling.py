@@ -11,6 +11,7 @@ from shiftguard.data.labels import UNLABELLED, Label, Labels, require_better_tha
 from shiftguard.errors import require
 from shiftguard.guard.extraction import Extraction
 from shiftguard.models import TappedModel
+from shiftguard.models.dual_encoder import is_zero_shot
 from shiftguard.models.probe import NamedProbe, fit_probe
 
 
@@ -94,8 +95,24 @@ def class_indices(model: TappedModel, extraction: Extraction) -> Tensor:
     if model.probe:
         return extraction.labels.own_indices(model.classes)
     labels = extraction.labels.indices(model.classes)
+    if is_zero_shot(model.module):
+        _require_same_order(extraction.labels, labels, model.classes)
     require_better_than_chance(labels, predictions, len(model.classes))
     return labels
+
+
+def _require_same_order(labels: Labels, indices: Tensor, classes: list[str]) -> None:
+    """Where a class was reworded, the labels' numbers count, and the user chose the order."""
+    place = {canonical(name): at for at, name in enumerate(classes)}
+    taken = dict(zip(labels.codes, indices.tolist(), strict=True))
+    for label in labels.present():
+        index = taken[labels.distinct[label]]
+        require(
+            place.get(canonical(label), index) == index,
+            f"Not every label is one of classes=, so their numbers count, but {str(label)!r} has "
+            f"the number of the class {classes[index]!r}. Name the classes as the data does, or "
+            "list them in its order.",
+        )
 
 
 def reviewed_labels(model: TappedModel, read: Extraction) -> tuple[list[str], Tensor]:

@@ -1,7 +1,7 @@
 """Where a model's logits and last features are, and how they are read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Head, widen
 from shiftguard.core.head import Task
+from shiftguard.models.dual_encoder import ConceptLayer
 from shiftguard.models.tap import Call
 from shiftguard.models.tracing import rounding_of
 from shiftguard.parts import Part
@@ -113,6 +114,8 @@ class HeadSite(Part, tag="head-site"):
         task = self.task(declared, len(weight))
         if len(weight) == 1 and task == "classification":  # one logit z is read as [0, z]
             weight, bias = (torch.cat([torch.zeros_like(x), x]) for x in (weight, bias))
+        if isinstance(layer, ConceptLayer):
+            return replace(layer.concepts(), task=task)
         return Head(weight, bias, layer.bias is not None or self.offset is not None, task)
 
     def as_output(self, logits: Tensor) -> Tensor:

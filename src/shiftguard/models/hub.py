@@ -8,6 +8,7 @@ from torch import nn
 from shiftguard.errors import require
 from shiftguard.modalities.image.imagenet import imagenet_classes
 from shiftguard.modalities.image.preprocessing import HubProcessor
+from shiftguard.models.dual_encoder import ImageTower
 from shiftguard.models.pooling import Pooling
 from shiftguard.models.support import CLASSIFIER
 
@@ -17,6 +18,8 @@ def describe(module: Any, pooling: Pooling | None = None) -> dict[str, Any]:
     if hasattr(module, "pretrained_cfg"):
         classes = _timm_classes(module)
         return {"class_names": classes, "task": "classification" if module.num_classes else None}
+    if isinstance(module, ImageTower):
+        return {"task": "embedding" if module.head is None else "classification"}
     if not is_transformer(module):
         return {}
     config = module.config

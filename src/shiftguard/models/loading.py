@@ -16,10 +16,11 @@ from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality, Vectors
 from shiftguard.modalities.image.preprocessing import ImageRecipe
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
-from shiftguard.models import hub, sentences, texts
+from shiftguard.models import hub, sentences, texts, zero_shot
 from shiftguard.models.accelerate.quick_linear import quicken
 from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy
+from shiftguard.models.dual_encoder import ImageTower, is_dual_encoder, is_zero_shot, text_tower
 from shiftguard.models.encoder import about_the_encoder, paired_with, split_encoder
 from shiftguard.models.precision import cast
 from shiftguard.models.preprocessing import given_preprocessing, own_preprocessing
@@ -55,6 +56,7 @@ class Opened:
     repositories: tuple[Repository, ...] = ()  # of a model by name
     tokenizer: Any = None  # this and `sentence` come with an object of sentence-transformers
     sentence: SentenceModel | None = None
+    text_tower: Any = None  # of a dual encoder, whose image tower is `module`
 
     @property
     def name(self) -> str | None:
@@ -68,6 +70,8 @@ def load_model(
     preprocess: Any = None,
     prefix: str | None = None,
     classes: Sequence[str] | None = None,
+    prompts: str | Sequence[str] | None = None,
+    negatives: Sequence[str] | None = None,
     task: Task | None = None,
     device: DeviceLike = None,
     precision: str | None = None,
@@ -83,6 +87,22 @@ def load_model(
     require(isinstance(prefix, str | None), f"prefix must be a text, not {prefix!r}.")
     opened = open_model(model, device, precision, Origin())
     module = opened.module
+    wants_logits = head != "probe" and task != "embedding" and (classes is not None or task)
+    if isinstance(module, ImageTower) and wants_logits:
+        require(classes is not None, f"This model has logits for task={task!r} only with classes=.")
+        require(
+            negatives is None or task in (None, "classification"),
+            f"negatives= need classes that exclude each other. Drop them, or task={task!r}.",
+        )
+        classes = zero_shot.checked_names(classes, "classes")
+        tokenizer = zero_shot.tokenizer_of(preprocess, _repositories(opened))
+        reader = zero_shot.Reader(opened.text_tower.to(module.model.device), tokenizer)
+        module.attach(reader.concepts(classes, prompts, negatives))
+    require(
+        is_zero_shot(module) or (prompts is None and negatives is None),
+        "prompts= and negatives= serve a zero-shot classifier: a CLIP or SigLIP model with "
+        'classes=, and without head="probe". Leave them out, or name the classes of such a model.',
+    )
     inner = hub.without_adapter(module)
     require_supported(type(inner), getattr(inner, "config", None), type(inner).__name__)
     sentence = opened.sentence or _sentence_model(opened)
@@ -129,7 +149,7 @@ def _load_encoder(given: EncoderLike, model: TappedModel) -> TappedModel:
 def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Origin) -> Opened:
     """At the revisions of `origin`, where it has any."""
     repositories: tuple[Repository, ...] = ()
-    tokenizer = sentence = None
+    tokenizer = sentence = for_texts = None
     with plain_tensors():
         if isinstance(model, str | os.PathLike):
             repository = Repository.open(model, origin.revision)
@@ -140,6 +160,8 @@ def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Or
         model = _unwrapped(model)
         if sentences.is_sentence_model(model):
             model, tokenizer, sentence = sentences.from_object(model)
+        if is_dual_encoder(type(whole := hub.without_adapter(model))):
+            model, for_texts = ImageTower(whole), quicken(text_tower(whole))
         module: Any = quicken(_moved(structural_copy(model), device))
         if precision and origin.as_format_1:
             module.to(getattr(torch, precision))
@@ -147,7 +169,7 @@ def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Or
             cast(module, getattr(torch, precision))
     revision, base_revision, *_ = (*(x.revision for x in repositories), None, None)
     module.shiftguard_origin = Origin(revision, base_revision, origin.as_format_1)
-    return Opened(module, repositories, tokenizer, sentence)
+    return Opened(module, repositories, tokenizer, sentence, for_texts)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -191,6 +213,7 @@ def _modality(
     opened: Opened, preprocess: Any, sentence: SentenceModel, entry: str, prefix: str | None
 ) -> Modality:
     module, given = opened.module, opened.tokenizer if preprocess is None else preprocess
+    given = zero_shot.for_images(given, module)
     if given is None:
         modality = own_preprocessing(module, _repositories(opened), sentence) or Vectors()
     else:

@@ -23,6 +23,8 @@ from shiftguard.models.texts import as_tokenizer
 def given_preprocessing(given: Any, module: nn.Module, sentence: SentenceModel) -> Modality:
     if isinstance(given, Modality):
         return given
+    if is_transformer(module) and module.main_input_name == "pixel_values":
+        given = getattr(given, "image_processor", given)  # of a processor that reads texts too
     if hasattr(given, "model_max_length"):
         return as_tokenizer(given, module, sentence)
     if type(given).__module__.startswith("transformers.") and hasattr(given, "to_json_string"):
@@ -67,7 +69,7 @@ def own_preprocessing(
         name, reads = repository.name, module.main_input_name
         options = {"revision": repository.revision, "trust_remote_code": False}
         with loading(name):
-            if reads == "pixel_values" and repository.find("preprocessor_config.json"):
+            if reads == "pixel_values" and _has_image_processor(repository):
                 return as_processor(
                     transformers.AutoImageProcessor.from_pretrained(name, **options)
                 )
@@ -78,3 +80,10 @@ def own_preprocessing(
                 tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
                 return as_tokenizer(tokenizer, module, sentence)
     return None
+
+
+def _has_image_processor(repository: Repository) -> bool:
+    """A processor of images and texts saves it inside a file of its own."""
+    return bool(repository.find("preprocessor_config.json")) or "image_processor" in (
+        repository.read_json("processor_config.json") or ()
+    )

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from shiftguard.core import Head
+from shiftguard.core.concepts import ConceptHead
 from shiftguard.core.digests import digest
 from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality, Vectors
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
-from shiftguard.models import texts
+from shiftguard.models import texts, zero_shot
 from shiftguard.models.checkpoints import UNUSED_BY_ENCODERS
+from shiftguard.models.dual_encoder import ImageTower
 from shiftguard.models.encoder import paired_with, split_encoder
 from shiftguard.models.fingerprints import Digests, differing, matches_format_1, weight_digests
 from shiftguard.models.heads import HeadSite
@@ -55,6 +57,8 @@ class ModelRecord(Part, tag="model"):
     prefix: str = ""
     encoder: "EncoderRecord | None" = None
     shares_inputs: bool = False
+    concepts: ConceptHead | None = None  # of a zero-shot classifier: all that its text tower gave
+    text_digest: str | None = None  # of that tower's weights
 
     @classmethod
     def of(cls, model: TappedModel, folder: Path | None = None) -> Self:
@@ -64,6 +68,8 @@ class ModelRecord(Part, tag="model"):
         record = cls({}, model.name, preprocess, model.site, **restored)
         record = replace(record, **vars(Origin.of(model.module)))
         record.fingerprint = weight_digests(model.module, record._is_unused)
+        if isinstance(tower := model.module, ImageTower) and tower.head is not None:
+            record.concepts, record.text_digest = tower.head.concepts(), tower.text_digest
         if modality.user_code:
             record.witness, record.prefix = witness(modality), getattr(modality, "prefix", "")
         if folder and model.name and Path(model.name).is_absolute():
@@ -125,6 +131,13 @@ class ModelRecord(Part, tag="model"):
             origin = Origin(self.revision, self.base_revision, self.as_format_1)
         opened = open_model(model, device, self.precision, origin)
         module, which = opened.module, ""
+        if self.concepts and isinstance(module, ImageTower):
+            require(
+                module.text_digest == self.text_digest,
+                "The weights of the model's text tower, or their precision, differ from those that "
+                "the guard was fitted with. Pass the original as model=, or fit again.",
+            )
+            module.attach(self.concepts)
         if isinstance(self.fingerprint, str):
             same = matches_format_1(module, self.fingerprint)
         else:
@@ -155,7 +168,7 @@ class ModelRecord(Part, tag="model"):
             limit = texts.position_limit(opened.module) or saved.window
             saved = replace(saved, window=min(saved.window, limit))
             texts.allow_batches(opened.module, saved)
-        if given is None:
+        if (given := zero_shot.for_images(given, opened.module)) is None:
             return saved or Vectors()
         given = given.transforms() if hasattr(given, "meta") else given
         # An encoder's files may have set another window than its tokenizer has.

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shiftguard.errors import ShiftguardError, require
+from shiftguard.models.dual_encoder import is_dual_encoder
 
 CLASSIFIER = re.compile(r"For(Image|Sequence|Audio|Video)Classification(WithTeacher)?$")
 _AUDIO = ("input_features", "input_values")
@@ -48,6 +49,8 @@ def require_module(model: Any) -> None:
 def require_supported(kind: type, config: Any, title: str) -> None:
     """By its class and transformers configuration, so that no weights are fetched in vain."""
     name = f"{kind.__module__}.{kind.__name__}"
+    if is_dual_encoder(kind):
+        return
     if not name.startswith(("transformers.", "torchvision.")) or CLASSIFIER.search(name):
         return  # a user's subclass may answer in another way
     for cause, pattern in _KINDS.items():

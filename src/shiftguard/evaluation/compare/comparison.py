@@ -15,6 +15,7 @@ from shiftguard.core import plain_tensors, progress
 from shiftguard.core.signals import ENCODER
 from shiftguard.data import Data, Source, open_data
 from shiftguard.detectors import AutoDetector, Detector, Reference, registry
+from shiftguard.detectors.negatives import require_read
 from shiftguard.detectors.with_encoder import with_encoder
 from shiftguard.detectors.with_outliers import with_outliers
 from shiftguard.errors import UnsoundError, require
@@ -59,7 +60,7 @@ def compare(
         false_alarms: The share of in-distribution inputs that a threshold may flag.
         certainty: The probability, over the calibration sample, that this share holds.
         batch_size: Rows at a time.
-        **model_options: `encoder`, `head`, `preprocess`, `classes`, `task` and `device`, as for
+        **model_options: `encoder`, `head`, `preprocess`, `classes`, `device` and the like, as for
             `Guard`. Every detector uses the encoder, and by default `auto` runs without it too.
 
     Returns:
@@ -71,6 +72,7 @@ def compare(
     promise = Promise(false_alarms, certainty)
     listed = [detectors] if isinstance(detectors, str | Detector) else detectors
     candidates = {str(x): x for x in map(registry.create, listed or registry.names())}
+    require_read(model_options.get("negatives"), candidates.values())
     tapped = load_model(model, **model_options)
     if not (listed or extra_passes):
         candidates = {name: x for name, x in candidates.items() if _is_cheap(x, tapped)}
