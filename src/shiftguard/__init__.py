@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from shiftguard.guard.loading import load
     from shiftguard.guard.review.review import Review
     from shiftguard.guard.verdict import Verdict
+    from shiftguard.modalities.text.rows import Pair
 
 __all__ = [
     "Data",
     "Guard",
+    "Pair",
     "Review",
     "ShiftguardError",
     "Signals",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Data": "data",
     "Guard": "guard.guard",
+    "Pair": "modalities.text.rows",
     "Review": "guard.review.review",
     "Signals": "core.signals",
     "Verdict": "guard.verdict",

@@ -4,6 +4,7 @@ from torch import nn
 
 import shiftguard as sg
 from shiftguard.core.stats.ranks import auroc
+from shiftguard.models.by_sentence import Sentences
 
 from helpers import FOREIGN, blobs, text_model, texts, tokenizer
 
@@ -77,4 +78,4 @@ def test_texts_without_labels_are_judged_and_explained_by_their_tokens(tmp_path)
 @pytest.mark.parametrize("data", [texts(300), iter(texts(300)[0])], ids=["labelled", "unsized"])
 def test_other_texts_keep_no_token_states(data):
     guard = sg.Guard(text_model("encoder"), preprocess=tokenizer()).fit(data)
-    assert "knn" in shares(guard) and not guard.detector.needs(guard.model)
+    assert "knn" in shares(guard) and guard.detector.needs(guard.model) == (Sentences(),)

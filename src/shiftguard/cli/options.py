@@ -48,7 +48,7 @@ FalseAlarms = Annotated[float, Option(help="The share of normal inputs that may 
 Certainty = Annotated[float, Option(help="The probability that this share holds.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU if any.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Rows at a time.")]
-InputColumn = Annotated[str | None, Option(help="Instead of 'text' or 'image'.")]
+InputColumn = Annotated[str | None, Option(help="Instead of 'text', 'messages' or 'image'.")]
 LabelColumn = Annotated[str | None, Option(help="Instead of 'label_name' and 'label'.")]
 UseLabels = Annotated[bool, Option(help="Whether subfolders and label columns are classes.")]
 GroupColumn = Annotated[

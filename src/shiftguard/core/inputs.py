@@ -21,6 +21,8 @@ class Inputs:
     windows: Tensor | None = None  # [rows]: how many entries each row takes
     offsets: Tensor | None = None  # [windows, tokens, 2]: each token's span of characters
     keep_output: bool = False
+    # For each entry that opens a row with a prompt and its response: that row. Else None.
+    exchanges: tuple[str | None, ...] | None = None
     encoder: "Inputs | None" = None  # the same rows, as a second encoder takes them
 
     @property
@@ -76,7 +78,12 @@ class Inputs:
         encoder = None
         if self.encoder is not None and self.windows is None and self.encoder.windows is None:
             encoder = self.encoder.entries(index)
-        return replace(self._map(select), windows=None, offsets=offsets, encoder=encoder)
+        exchanges = self.exchanges and tuple(
+            self.exchanges[at] for at in select(torch.arange(size[0])[:, None])[:, 0].tolist()
+        )
+        return replace(
+            self._map(select), windows=None, offsets=offsets, encoder=encoder, exchanges=exchanges
+        )
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Inputs":
         """A second encoder's inputs move too, and keep their precision."""

@@ -12,7 +12,8 @@ import numpy as np
 from shiftguard.data.batch import Row, Source
 from shiftguard.data.options import Data
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.modalities import Modality
+from shiftguard.modalities import Modality, Texts
+from shiftguard.modalities.text.rows import conversation_of, pair_of
 from shiftguard.modalities.vectors import NamedVectors
 
 NAME_THE_INPUT = "Name the right one with --input-column or sg.Data(..., input_column=...)."
@@ -21,6 +22,7 @@ _LIKELY_LABEL = re.compile(
     r"((true|gold|coarse|fine) )?(labels?|class(es)?|category|intent|target|topic|tag|sentiment|y"
     r"|species|diagnosis|ground truth)( (name|id|text))?"
 )
+_JSON_LIST = re.compile(r"\s*\[\s*[{\]]")
 _WORDS = dict.fromkeys(("", "na", "n/a", "#n/a", "null"), math.nan) | {"true": 1.0, "false": 0.0}
 
 
@@ -37,6 +39,7 @@ class Layout:
     fields: dict[str, Any]  # the table's own column name for each field of `Row` that it has
     features: list[Any]  # the columns that make up the input, where no one column holds it
     likely_label: str | None = None
+    holds_messages: bool = False
 
     def describing(self, source: Source) -> Source:
         return replace(source, features=self.feature_names, likely_label=self.likely_label)
@@ -55,7 +58,15 @@ class Layout:
         if self.features:
             return Row(self._vector(record, source), source, **fields)
         item = fields.pop("item")
-        if isinstance(item, Mapping):  # the image struct of Hugging Face datasets
+        if "second" in fields:
+            texts = (self.modality.from_cell(x, folder) for x in (item, fields.pop("second")))
+            return Row(pair_of(*texts), source, **fields)
+        # A column of that name may hold plain texts too.
+        if self.holds_messages and (not isinstance(item, str) or _JSON_LIST.match(item)):
+            return Row(conversation_of(item), source, **fields)
+        if isinstance(item, Mapping) and not isinstance(
+            self.modality, Texts
+        ):  # the image struct of Hugging Face datasets
             item = item.get("bytes") or item.get("path")
         return Row(self.modality.from_cell(item, folder), source, **fields)
 
@@ -93,13 +104,19 @@ class Columns:
     label: str | None = None
     group: str | None = None
     ignored: tuple[str, ...] = ()  # fields whose column may be missing
+    pair: str | None = None
+    classes: tuple[str, ...] = ()  # the model's, which tell a label from a second text
 
     @classmethod
-    def of(cls, options: Data, modality: Modality) -> Self:
+    def of(cls, options: Data, modality: Modality, classes: Iterable[str] = ()) -> Self:
         names = (options.input_column, options.label_column, options.group_column)
         input, label, group = (None if name is None else str(name) for name in names)
+        pair = None if options.pair_column is None else str(options.pair_column)
+        require(not pair or isinstance(modality, Texts), "pair_column is for text models.")
         unused = {"label": not options.labels, "group": options.groups is False}
-        return cls(modality, input, label, group, tuple(filter(unused.get, unused)))
+        return cls(
+            modality, input, label, group, tuple(filter(unused.get, unused)), pair, tuple(classes)
+        )
 
     @property
     def input_names(self) -> list[str]:
@@ -111,17 +128,38 @@ class Columns:
         return self.modality.numeric and not self.input
 
     def has_input(self, header: Iterable[Any]) -> bool:
-        return not set(map(canonical, header)).isdisjoint(map(canonical, self.input_names))
+        names = self.names_in(header := list(header))[0]
+        return not set(map(canonical, header)).isdisjoint(map(canonical, names))
+
+    def names_in(self, header: Iterable[Any]) -> tuple[list[str], str | None]:
+        """What the input's column may be called in this table, and that of a pair's second text."""
+        if self.pair or not isinstance(self.modality, Texts):
+            return self.input_names, self.pair
+        present, fitted = set(map(canonical, header)), getattr(self.modality, "form", None)
+        if self.input:  # naming one of a pair's two columns asks for that one alone
+            alone = fitted != "pair" and (fitted or canonical(self.input) in ("text", "text pair"))
+            return self.input_names, None if alone or "text pair" not in present else "text_pair"
+        if "messages" in present and (fitted == "messages" or "text" not in present):
+            return ["messages"], None
+        if "text" not in present and {"prompt", "response"} <= present:
+            return ["prompt"], "response"
+        return self.input_names, "text_pair" if "text pair" in present else None
 
     def is_known(self, name: Any) -> bool:
         known = (*self.input_names, self.label or "label", "label_name", self.group or "group")
+        if isinstance(self.modality, Texts):
+            known += () if self.input else ("messages", "prompt", "response")
+            known += (self.pair or "text_pair",)
         return canonical(name) in map(canonical, known)
 
     def find(self, header: Iterable[Any], where: str, keywords: bool = False) -> Layout:
         """With `keywords`, the input is the other columns, as a model's keyword tensors."""
         header = list(header)
         labels = [self.label] if self.label else ["label", "labels"] if keywords else ["label"]
-        wanted = {"item": self.input_names, "label": labels, "group": [self.group or "group"]}
+        items, second = self.names_in(header)
+        wanted = {"item": items, "label": labels, "group": [self.group or "group"]}
+        if second and not keywords:
+            wanted["second"] = [second]
         if not self.label:
             wanted["label_name"] = ["label_name"]
         fields, features = {}, []
@@ -142,7 +180,7 @@ class Columns:
             f"{where} has no column {' or '.join(map(repr, self.input_names))}; its columns are "
             f"{listed}. {NAME_THE_INPUT}",
         )
-        for field, name in (("label", self.label), ("group", self.group)):
+        for field, name in (("label", self.label), ("group", self.group), ("second", self.pair)):
             require(
                 field in fields or field in self.ignored or not name,
                 f"{where} has no column {name!r}; its columns are {listed}.",
@@ -150,7 +188,8 @@ class Columns:
         unlabelled = not ({"label", "label_name"} & fields.keys() or "label" in self.ignored)
         spare = (x for x in header if x not in fields.values() and not (features and x == "y"))
         likely = (str(x) for x in spare if unlabelled and _LIKELY_LABEL.fullmatch(canonical(x)))
-        return Layout(self.modality, fields, features, next(likely, None))
+        chats = isinstance(self.modality, Texts) and canonical(fields.get("item")) == "messages"
+        return Layout(self.modality, fields, features, next(likely, None), chats)
 
     def preferring_pixels(self, record: Mapping[Any, Any]) -> Self:
         """A dataset's transform may leave the image beside the tensor that it has made of it."""

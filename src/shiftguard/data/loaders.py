@@ -10,10 +10,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
+from shiftguard.data import pairs
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.class_names import name_of, names_at, shared_names
 from shiftguard.data.columns import Columns
 from shiftguard.data.objects import as_list, is_instance, open_object
+from shiftguard.modalities.text.rows import pair_of
 
 
 def open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
@@ -24,9 +26,13 @@ def open_loader(loader: DataLoader[Any], columns: Columns) -> Source:
     names = None if by_row else shared_names(dataset, columns)
 
     def batches(batch_size: int) -> Iterator[Batch]:
-        seen, uncollated = 0, _leaves_rows(loader)
+        seen, uncollated, are_pairs = 0, _leaves_rows(loader), None
         for loaded in loader:
             inputs, *rest = (list(loaded),) if uncollated else _fields(loaded, loader)
+            if rest and are_pairs is None:
+                are_pairs = pairs.are_pairs_of(inputs, rest[0], columns)
+            if rest and are_pairs:
+                inputs = list(map(pair_of, inputs, rest.pop(0)))
             for batch in open_object(inputs, columns).batches(sys.maxsize):
                 rows = range(seen, seen := seen + len(batch))
                 batch = replace(batch, sources=list(map(str, rows)))

@@ -15,19 +15,25 @@ from torch.utils.data import (
     IterableDataset,
 )
 
+from shiftguard.data import pairs
 from shiftguard.data.batch import Batch, Row, Source
 from shiftguard.data.class_names import named, names_at, shared_names
 from shiftguard.data.columns import Columns
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.modalities import Images
+from shiftguard.modalities import Images, Texts
 from shiftguard.modalities.base import as_tensor
+from shiftguard.modalities.text.rows import as_row
 
 _NAME = "the data"
 _FIELDS = {"label": "labels", "label_name": "label_names", "group": "groups"}
 
 
 def open_object(data: Any, columns: Columns) -> Source:
-    if isinstance(data, Image.Image) or _is_picture(data, columns):
+    if (
+        isinstance(data, Image.Image)
+        or _is_picture(data, columns)
+        or pairs.is_one_row(data, columns)
+    ):
         return open_object([data], columns)
     if _are_tensors(data, columns):
         columns.require_no_group("A tensor")
@@ -61,7 +67,7 @@ def open_object(data: Any, columns: Columns) -> Source:
 
     def rows() -> Iterator[Row]:
         items = map(data.__getitem__, range(size)) if by_index and size is not None else data
-        for number, item in enumerate(items):
+        for number, item in enumerate(pairs.told_apart(items, columns, size is not None)):
             row = _row(item, str(number), columns)
             if row.label is not None:
                 row = named(row, names if is_hub else names_at(data, number, columns))
@@ -164,6 +170,8 @@ def _has_keywords(item: Mapping[Any, Any], columns: Columns) -> bool:
 
 
 def _row(item: Any, source: str, columns: Columns) -> Row:
+    if isinstance(columns.modality, Texts) and pairs.is_composite(item):
+        item = as_row(item)
     if isinstance(item, tuple) and item and columns.modality.numeric and isinstance(item[0], Real):
         item = list(item)  # a vector, and no pair
     if isinstance(item, Mapping) and item.keys() == {"bytes", "path"} and not columns.input:

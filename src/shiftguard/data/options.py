@@ -16,7 +16,8 @@ class Data:
     Args:
         data: A path, a list, an iterator, a tensor, an array, an `(inputs, labels)` tuple, a dict
             of columns, a DataFrame, a dataset or a `DataLoader`.
-        input_column: The column of inputs, instead of `text` or `image`.
+        input_column: The column of inputs, instead of `text`, `messages` or `image`.
+        pair_column: The column of each pair's second text, instead of `text_pair`.
         label_column: The column of labels, instead of `label_name` and `label`.
         labels: False where subfolders or the label column are not the model's classes.
         group_column: The column that says which rows belong together, instead of `group`.
@@ -41,6 +42,7 @@ class Data:
     data: Any
     _: KW_ONLY
     input_column: str | int | None = None
+    pair_column: str | int | None = None
     label_column: str | int | None = None
     labels: bool = True
     group_column: str | int | None = None

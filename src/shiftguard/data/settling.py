@@ -1,9 +1,11 @@
-"""What the fitting data settles about all later data: a range of values, or a table's columns."""
+"""What the fitting data settles about all later data: a range of values, columns or a form."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from statistics import mode
 
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.columns import canonical
@@ -12,17 +14,20 @@ from shiftguard.errors import require
 from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import extremes, is_deep
 from shiftguard.modalities.image.values import measure
+from shiftguard.modalities.text.rows import form_of, has_response
+from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.modalities.vectors import NamedVectors
 
 _STEP = 64
 
 
 def settle(
-    modality: Modality, sources: Sequence[Source | None]
+    modality: Modality, sources: Sequence[Source | None], reads_output: bool = False
 ) -> tuple[Modality, list[Source | None]]:
     """The modality for a fit on `sources`, and the sources to read, in order, in their place.
 
-    A range of values that is not stated is set on that modality while they are read.
+    A range of values that is not stated is set on that modality while they are read, and so
+    is the form of texts that come from no file.
     """
     given = [source for source in sources if source]
     if all(source.settled for source in given):
@@ -37,7 +42,31 @@ def settle(
         modality = modality.with_value_range(next(iter(stated), None))
         if not stated:
             sources = _Measuring(modality, sources).sources()
+    if isinstance(modality, Tokenizer):
+        modality, sources = _with_form(modality, sources, reads_output)
     return modality, [source and replace(source, settled=True) for source in sources]
+
+
+def _with_form(
+    given: Tokenizer, sources: Sequence[Source | None], reads_output: bool
+) -> tuple[Tokenizer, list[Source | None]]:
+    """The form is that of most of the first rows."""
+    tokenizer, (source, *others) = copy.copy(given), sources
+    tokenizer.form = tokenizer.responses = None
+    assert source is not None
+
+    def batches(size: int) -> Iterator[Batch]:
+        for batch in source.batches(size):
+            rows = [x for x in tokenizer.texts(batch.items) or () if x]
+            if rows and tokenizer.form is None:
+                tokenizer.form = mode(map(form_of, rows))
+                tokenizer.responses = mode(map(has_response, rows)) if reads_output else None
+            yield batch
+
+    if source.options is None:
+        return tokenizer, [replace(source, batches=batches), *others]
+    next((x for x in batches(_STEP) if tokenizer.form), None)  # at once, for every rank
+    return tokenizer, list(sources)
 
 
 def for_source(modality: Modality, source: Source) -> Modality:

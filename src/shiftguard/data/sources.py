@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from shiftguard.data import folders, tables
+from shiftguard.data import folders, pairs, tables
 from shiftguard.data.batch import Batch, Source
 from shiftguard.data.columns import Columns
 from shiftguard.data.loaders import open_loader
@@ -22,12 +22,14 @@ from shiftguard.modalities.image.decoding import is_picture_array
 from shiftguard.modalities.image.values import ValueRange
 
 _FOR_READING_AGAIN = (
-    *("input_column", "label_column", "group_column"),
+    *("input_column", "pair_column", "label_column", "group_column"),
     *("encoding", "header", "skip_lines", "quotes"),
 )
 
 
-def open_data(data: Any, modality: Modality | str | None) -> Source:
+def open_data(
+    data: Any, modality: Modality | str | None, classes: Sequence[str] | None = None
+) -> Source:
     """Opens any form of data for reading in batches, as every method that takes data does.
 
     A table file is checked whole, and a folder listed. Nothing is decoded yet.
@@ -35,6 +37,7 @@ def open_data(data: Any, modality: Modality | str | None) -> Source:
     Args:
         data: Whatever `Data` takes, or a `Data`.
         modality: "image", "text", None for vectors, or a model's own modality.
+        classes: The model's class names, which tell (text, label) tuples from pairs of texts.
 
     Returns:
         A source with a `name`, a `size` (None for an iterator) and `batches(batch_size)`. A batch
@@ -52,16 +55,16 @@ def open_data(data: Any, modality: Modality | str | None) -> Source:
         isinstance(options.groups, bool) or options.group_column is None,
         "Pass either group_column or a list of groups, not both.",
     )
-    columns = Columns.of(options, modality)
-    if _is_pair(data):
-        inputs = open_data(
-            replace(options, data=data[0], groups=options.groups is not False), modality
-        )
+    columns = Columns.of(options, modality, classes or ())
+    data = pairs.zipped(data, columns)
+    if _is_pair(data) and not (pairs.is_conversation(data) or pairs.is_conversation(data[1])):
+        own = replace(options, data=data[0], groups=options.groups is not False)
+        inputs = open_data(own, modality, classes)
         source = _with(inputs, "labels", data[1])
     elif isinstance(data, Data | Source):
         outer = replace(options, data=None, labels=True, groups=True, value_range=None)
         require(outer == Data(None), "Pass the options for reading to the innermost sg.Data.")
-        source = open_data(data, modality)
+        source = open_data(data, modality, classes)
     elif isinstance(data, str | os.PathLike):
         source = _open_path(Path(data), options, columns)
     elif isinstance(data, DataLoader):

@@ -10,7 +10,7 @@ from shiftguard.detectors._shared.tokens import Side
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.models import Need, TappedModel
-from shiftguard.models.generation import InputSurprisal, OutputSurprisal, generator
+from shiftguard.models.generation import GivenSurprisal, InputSurprisal, OutputSurprisal, generator
 from shiftguard.parts import Count, fitted
 
 
@@ -23,8 +23,9 @@ class Perplexity(Detector):
         s = −(1/L) Σ_t log P(y_t | y_<t, x)
 
     Args:
-        side: Whether y is the "input" itself or the greedy "output". The default, None, is the
-            input for a decoder-only model and else the output.
+        side: Whether y is the "input" itself or the "output": the response that a row brings, or
+            else the greedy one. The default, None, is the output, but the input for a decoder-only
+            model whose rows are no pairs.
         max_tokens: The most tokens generated, on the output side. Default 64.
 
     Raises:
@@ -45,7 +46,9 @@ class Perplexity(Detector):
             raise UnsoundError(
                 'perplexity: an encoder gives its input no probability. Pass side="output".'
             )
-        return (self._need(not has_encoder and self.side != "output"),)
+        if self.side is None and not has_encoder:
+            return (GivenSurprisal(OutputSurprisal(self.max_tokens)),)
+        return (self._need(self.side == "input"),)
 
     def fit(self, data: Reference) -> Self:
         self.reads_input = self.side != "output" and str(InputSurprisal()) in data.first.extras

@@ -148,7 +148,7 @@ class BaseGuard:
         return self.with_stream(Stream(copy.deepcopy(self.drift), None))
 
     def _open(self, data: Any) -> Source:
-        return open_data(data, self.model.modality)
+        return open_data(data, self.model.modality, self.classes)
 
     def require_fitted(self) -> None:
         """Raises a `ShiftguardError` if the guard cannot judge before `fit`."""

@@ -75,7 +75,7 @@ class Rows:
 def read_rows(model: TappedModel, job: Job) -> Rows:
     if job.held_out.size is not None:
         _require_enough(job, job.held_out.size)
-    model, (normal, more) = settled(model.for_fitting(), [job.held_out, job.train])
+    model, (normal, more) = settled(model.for_fitting(), [job.held_out, job.train], job.needs)
     # What is pooled is small. But most adapters would need a second pass for it.
     one_pass = all(adapter.follows_drift for adapter in job.adapters)
     pooled = [wish for wish in job.wishes if wish.pooled_layers() and one_pass]

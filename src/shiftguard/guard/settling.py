@@ -1,20 +1,21 @@
 """The model's modality, as the fitting data and a saved guard complete it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from shiftguard.data import Source
 from shiftguard.data.settling import settle
 from shiftguard.modalities import Images, Modality
-from shiftguard.models import TappedModel
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.generation import reads_output
 
 
 def settled(
-    model: TappedModel, sources: Sequence[Source | None]
+    model: TappedModel, sources: Sequence[Source | None], needs: Collection[Need] = ()
 ) -> tuple[TappedModel, list[Source | None]]:
     """The model for a fit on `sources`, and the sources to read. `model` stays as it was."""
-    modality, sources = settle(model.modality.for_model(model.module), sources)
+    modality, sources = settle(model.modality.for_model(model.module), sources, reads_output(needs))
     if modality is not model.modality:
         model = copy.copy(model)
         model.modality = modality

@@ -2,7 +2,7 @@
 
 from shiftguard.modalities.base import Modality
 from shiftguard.modalities.image.preprocessing import Images
-from shiftguard.modalities.text.tokenizer import Texts
+from shiftguard.modalities.text.texts import Texts
 from shiftguard.modalities.vectors import Vectors
 
 BY_NAME: dict[str | None, type[Modality]] = {"image": Images, "text": Texts, None: Vectors}

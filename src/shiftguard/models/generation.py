@@ -1,7 +1,7 @@
 """What a generator shows while it writes, and how surprised a language model is by a text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shiftguard.core import Column, Ragged, widen
 from shiftguard.errors import ShiftguardError, UnsoundError, first_line, require
+from shiftguard.models.forcing import forced
 from shiftguard.models.tapped import Need, Run, TappedModel
 from shiftguard.models.tokens import states_of
 
@@ -57,7 +58,17 @@ class _Chooser:
 
 
 def write(run: Run, max_tokens: int, path: str | None = None, seeds: Sequence[int] = ()) -> Written:
-    """Generates greedily for each entry of the run, or samples for them all, seed after seed."""
+    """Generates greedily for each entry of the run, or samples for them all, seed after seed.
+
+    A response that is given is read in place of that.
+    """
+    if run.inputs.exchanges is not None:
+        if seeds:
+            raise UnsoundError(
+                "entropy samples outputs of its own, and these rows bring a response. Pass the "
+                "prompts alone, or choose perplexity."
+            )
+        return Written(*forced(run, path))
     module: Any = run.model.module
     settings, copies = module.generation_config, max(1, len(seeds))
     positions = getattr(module.config, "max_position_embeddings", None) or math.inf
@@ -140,6 +151,20 @@ class OutputSurprisal(Need):
 
     def read(self, run: Run) -> Mapping[str, Column]:
         return {str(self): write(run, self.max_tokens).surprisal}
+
+
+def reads_output(needs: Collection[Need]) -> bool:
+    return any(isinstance(need, OutputTokens | OutputSurprisal) for need in needs)
+
+
+@dataclass(frozen=True)
+class GivenSurprisal(Need):
+    """Of a pair's response, or else of the whole input."""
+
+    output: OutputSurprisal
+
+    def read(self, run: Run) -> Mapping[str, Column]:
+        return (InputSurprisal() if run.inputs.exchanges is None else self.output).read(run)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Running our own copy of the user's model: inputs in, `Signals` out."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from shiftguard.core import Head, Inputs, Signals
+from shiftguard.core import Column, Head, Inputs, Signals
 from shiftguard.core.head import Task
 from shiftguard.core.signals import ENCODER
 from shiftguard.errors import OutOfMemoryError, UnsoundError, require
@@ -27,6 +27,16 @@ __all__ = ["EncoderFeatures", "Need", "Run", "TappedModel"]
 @dataclass(frozen=True)
 class EncoderFeatures(Need):
     """The second encoder's features. It cuts texts its own way, so it takes the whole batch."""
+
+
+@dataclass(frozen=True)
+class BatchNeed(Need):
+    """What takes whole rows and calls of its own, after the model's pass."""
+
+    def gather(
+        self, model: "TappedModel", inputs: Inputs, signals: Signals
+    ) -> Mapping[str, Column]:
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -154,11 +164,15 @@ class TappedModel(Runner):
     def __call__(self, inputs: Inputs, needs: Collection[Need] = ()) -> Signals:
         """Keeps a graph if the caller has gradients switched on. A compiler can trace it."""
         self.trace(inputs)
-        own = [need for need in needs if not isinstance(need, EncoderFeatures)]
+        own = [need for need in needs if not isinstance(need, EncoderFeatures | BatchNeed)]
         signals = self._own_signals(replace(inputs, encoder=None), own)
-        if len(own) == len(needs):
-            return signals
-        return replace(signals, extras={**signals.extras, ENCODER: self._encoded(inputs)})
+        if any(isinstance(need, EncoderFeatures) for need in needs):
+            signals = replace(signals, extras={**signals.extras, ENCODER: self._encoded(inputs)})
+        for need in needs:
+            if isinstance(need, BatchNeed):
+                gathered = need.gather(self, inputs, signals)
+                signals = replace(signals, extras={**signals.extras, **gathered})
+        return signals
 
     def _encoded(self, inputs: Inputs) -> Tensor:
         assert self.encoder is not None

@@ -49,7 +49,17 @@ def as_tokenizer(tokenizer: Any, module: nn.Module, sentence: SentenceModel) -> 
         "token_type_ids" in tokenizer.model_input_names
         and (takes_types or hasattr(config, "type_vocab_size")),
         split_special_tokens=tokenizer.split_special_tokens,
+        # A sentence encoder may have kept the template of the model that it was made from.
+        chat_template=None if sentence.pooling else _chat_template(tokenizer),
+        named_tokens={k: x for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str)},
+        scores_pairs=classifies(module) and getattr(config, "num_labels", 0) == 1,
+        form=None,
     )
+
+
+def _chat_template(tokenizer: Any) -> str | None:
+    template = getattr(tokenizer, "chat_template", None)
+    return template.get("default") if isinstance(template, dict) else template or None
 
 
 def position_limit(module: nn.Module) -> int | None:

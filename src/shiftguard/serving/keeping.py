@@ -16,6 +16,7 @@ from PIL import Image
 from shiftguard.core.files import replacing
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.guard.verdict import Verdict
+from shiftguard.modalities.text.rows import as_json
 
 _SAVE_SECONDS = 1.0
 
@@ -101,12 +102,13 @@ class FlaggedFolder:
 
     def _keep(self, row: Any, column: str, about: dict[str, Any]) -> None:
         content = row if isinstance(row, bytes) else b""
-        cell = None if content else row if isinstance(row, str) else row.tolist()
-        key = xxhash.xxh3_128_hexdigest(content or json.dumps(cell).encode())
+        cells = {} if content else as_json(row) if isinstance(row, str) else {column: row.tolist()}
+        written = "".join(map(json.dumps, cells.values()))
+        key = xxhash.xxh3_128_hexdigest(content or written.encode())
         if key in self._kept:
             return
         file = f"{key}.{Image.open(io.BytesIO(content)).format}".lower() if content else None
-        line = json.dumps({"id": key, column: file or cell, **about}) + "\n"
+        line = json.dumps({"id": key, **({column: file} if file else cells), **about}) + "\n"
         if len(line) + len(content) <= self._most_bytes:
             self._take(key, _Kept(line, file, len(line) + len(content)))
             if file:

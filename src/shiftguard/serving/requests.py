@@ -8,7 +8,15 @@ import pydantic
 from fastapi import HTTPException, Request
 
 from shiftguard.errors import ShiftguardError, require
+from shiftguard.modalities import Texts
+from shiftguard.modalities.text.rows import as_row, conversation_of
 from shiftguard.models import TappedModel
+
+_TEXT_FIELDS: dict[str, Any] = {
+    "texts": (list[str], None),
+    "pairs": (list[tuple[str, str]], "Queries with passages, or prompts with responses"),
+    "messages": (list[Any], "One conversation of roles and contents, or a list of conversations"),
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,12 @@ class Reader:
         about = "Files, in base64" if self.takes_a_file else None
         rows = list[str] if decodes else list[list[Any]]
         fields: Any = {self.field: (rows, pydantic.Field(description=about, fail_fast=True))}
+        if isinstance(self.modality, Texts):
+            self.usage += ', {"pairs": [[first, second], ...]} or {"messages": [...]}'
+            fields = {
+                name: (kind, pydantic.Field(None, description=about, fail_fast=True))
+                for name, (kind, about) in _TEXT_FIELDS.items()
+            }
         self.schema = pydantic.create_model(self.field.title(), **fields)
 
     def openapi(self) -> dict[str, Any]:
@@ -84,13 +98,19 @@ class Reader:
 
     def _parse(self, body: bytes) -> list[Any]:
         try:
-            items = getattr(self.schema.model_validate_json(body), self.field)
+            given = self.schema.model_validate_json(body)
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"])) or "The body"
             raise ShiftguardError(f"{place}: {first['msg']}. {self.usage}.") from None
+        names = list(given.model_fields_set)
+        require(len(names) == 1, f"{self.field}: Exactly one field is required. {self.usage}.")
+        items = getattr(given, names[0])
+        if names == ["messages"] and items and isinstance(items[0], dict):
+            items = [items]
         at_most(len(items), self.limits.rows, "rows")
-        return list(map(self.modality.from_json, items))
+        read = {"messages": conversation_of, "pairs": as_row}.get(names[0], self.modality.from_json)
+        return list(map(read, items))
 
 
 def at_most(count: int, limit: int, unit: str) -> None:

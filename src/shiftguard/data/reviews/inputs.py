@@ -13,10 +13,12 @@ from shiftguard.data.options import Data
 from shiftguard.data.reviews.records import Record, cell_text
 from shiftguard.data.sources import open_data
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.modalities import Modality
+from shiftguard.modalities import Modality, Texts
+from shiftguard.modalities.text.rows import conversation_of, form_of, pair_of
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a CSV file has an apostrophe before these
 FILES_OF_ROWS = (*tables.SUFFIXES, ".npy")
+_PARTS = {"pair": "text pair", "messages": "messages"}
 
 
 def digest_of(item: Any) -> str:
@@ -55,8 +57,21 @@ def inputs_of(records: list[Record], options: Data, modality: Modality, is_file:
         assert file is not None
         return file
 
-    if own in records[0]:
-        return [modality.from_cell(cell(record, own), path.parent) for record in records]
+    def from_cells(record: Record) -> Any:
+        if record.get("messages") is not None and isinstance(modality, Texts):
+            return conversation_of(record["messages"])
+        item = modality.from_cell(cell(record, own), path.parent)
+        return pair_of(item, cell(record, "text pair")) if "text pair" in record else item
+
+    # A verdict's text only shows a pair or a conversation, whose parts it cannot give back.
+    form = getattr(modality, "form", None)
+    if form in _PARTS and not any(_PARTS[form] in record for record in records):
+        texts = [cell(record, own) for record in records]
+        if all(form_of(text) == form for text in texts):
+            return texts
+        own = _PARTS[form].replace(" ", "_")
+    elif own in records[0] or form in _PARTS:
+        return list(map(from_cells, records))
     sources = [cell_text(cell(record, "source")) for record in records]
     require(
         all(source and not source.isdigit() for source in sources),
@@ -75,6 +90,9 @@ def inputs_of(records: list[Record], options: Data, modality: Modality, is_file:
         raise ShiftguardError(f"{table} has no line {line} any more. Check it again.")
     for place, record in zip(places, records, strict=True):
         digest = cell_text(record.get("digest"))
+        if form in _PARTS and isinstance(shown := cell(record, "text"), str) and place in found:
+            same = shown.split() == str(found[place]).split()  # a spreadsheet rewrites line breaks
+            digest = digest_of(found[place] if same else shown)
         require(
             not (digest and place in found) or digest == digest_of(found[place]),
             f"{':'.join(place)} is no longer the input that was checked. Restore the file, or "

@@ -22,6 +22,7 @@ _OWN = {*_MARKS, "source", "calibrated", "stream"}
 _NO_REVIEW = (
     *("source", "text", "image", "label", "label name", "confidence", "logits", "score", "p value"),
     *("unknown", "calibrated", "explanation", "error", "heatmap", "cluster", "digest"),
+    *("text pair", "messages"),
     *("id", "stream", "time", "", "unnamed: 0", "index level 0"),
 )
 

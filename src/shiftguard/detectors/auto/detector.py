@@ -7,9 +7,10 @@ from typing import Self
 from shiftguard.core import Reference
 from shiftguard.detectors.ap_ood.detector import APOOD
 from shiftguard.detectors.auto.columns import feature_columns, reads_encoder
-from shiftguard.detectors.auto.ensemble import Ensemble
 from shiftguard.detectors.auto.evidence import weigh
+from shiftguard.detectors.auto.for_texts import SentenceEnsemble
 from shiftguard.detectors.auto.plan import plan_for
+from shiftguard.detectors.auto.sentences import BySentence
 from shiftguard.detectors.auto.taught import Taught
 from shiftguard.detectors.auto.validation import ValidationSplit
 from shiftguard.errors import UnsoundError, require
@@ -19,7 +20,7 @@ from shiftguard.models.inner import inner_layers
 _LEAST_WEIGHT = 0.015
 
 
-class AutoDetector(Ensemble):
+class AutoDetector(SentenceEnsemble):
     """Several cheap detectors on one scale, weighed by how well they find left-out classes.
 
         s = Σ_k w_k · (s_k − median_k) / IQR_k,        with far tails damped
@@ -56,14 +57,15 @@ class AutoDetector(Ensemble):
         return self
 
 
-def _choose(given: Reference) -> Ensemble:
+def _choose(given: Reference) -> SentenceEnsemble:
     # No member sees the outliers: trained on one kind, it could lose sight of the others.
     data = replace(given, outliers=None) if given.outliers else given
-    split, chosen = ValidationSplit.of(data), Ensemble()
+    split, chosen = ValidationSplit.of(data), SentenceEnsemble()
     plan = plan_for(data, split.fitting)
     weights = weigh(plan, split)
     kept = (weights > _LEAST_WEIGHT).nonzero()[:, 0].tolist()
-    chosen.assemble([plan.members[at] for at in kept], weights[kept], data, split)
+    usual = chosen.assemble([plan.members[at] for at in kept], weights[kept], data, split)
+    chosen.sentences = BySentence.of(data, split.known, usual)
     chosen.reasons += plan.reasons
     if any(map(reads_encoder, plan.members)) and not any(map(reads_encoder, chosen.members)):
         chosen.reasons.append("The encoder adds nothing here, so fit without it.")

@@ -37,8 +37,11 @@ class Ensemble(Detector):
 
     def assemble(
         self, members: list[Detector], weights: Tensor, data: Reference, split: ValidationSplit
-    ) -> None:
-        """Fits the members on `data`, and their scales on the rows that `split` sets aside."""
+    ) -> Tensor:
+        """Fits the members on `data`, and their scales on the rows that `split` sets aside.
+
+        Returns the scores of those rows.
+        """
         scores = split.scores(members)[0]
         self.members = [member.fit(data) for member in members]
         self.weights = (weights / weights.sum()).to(scores)
@@ -52,6 +55,8 @@ class Ensemble(Detector):
                 self.envelope.margins[at] = 1e30
         shares = sorted(zip(self.weights.tolist(), map(str, members), strict=True), reverse=True)
         self.reasons = [", ".join(f"{share:.0%} {name}" for share, name in shares)]
+        sums: Tensor = scaled @ self.weights
+        return sums
 
     def forward(self, signals: Signals) -> Tensor:
         return self._bounded(signals, self._scaled(signals)) + self._lift(signals)

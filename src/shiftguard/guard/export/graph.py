@@ -45,7 +45,7 @@ class Port:
         inputs = Inputs(tuple(tensors[:positional]), kwargs)
         usable = _usable(inputs)
         if isinstance(texts, Tokenizer):
-            inputs = cut(inputs, texts.frame, texts.pad_id)
+            inputs = cut(inputs, texts)
         if inputs.mask is not None and type(self.model.module).__name__.startswith("XLNet"):
             # It takes `1.0 - mask`, which the exporter cannot convert for integers.
             inputs = replace(

@@ -44,14 +44,21 @@ def _name(model: TappedModel) -> str | None:
 def _reading(modality: Modality) -> dict[str, Any]:
     values: dict[str, Any] = {"preprocessing": _describe(modality)}
     if isinstance(modality, Tokenizer):
-        tokenizer, values["prefix"] = modality.whole(padded=True), modality.prefix
+        tokenizer, values["prefix"] = modality.exported(), modality.prefix
         values["tokenizer"] = json.loads(tokenizer.to_str())
         values["encode_special_tokens"] = tokenizer.encode_special_tokens
+        if modality.form == "messages":
+            values |= {
+                "chat_template": modality.chat_template,
+                "named_tokens": modality.named_tokens,
+            }
+            values["turn_separator"] = modality.chat.separator
     return values
 
 
 def _describe(preprocess: Modality) -> dict[str, Any] | None:
     if preprocess.user_code or not preprocess.fields():
         return None
-    names = [name for name in preprocess.fields() if name not in ("definition", "prefix")]
+    apart = ("definition", "prefix", "chat_template", "named_tokens", "scores_pairs", "responses")
+    names = [name for name in preprocess.fields() if name not in apart]
     return {"kind": type(preprocess).__name__} | {name: getattr(preprocess, name) for name in names}

@@ -1,6 +1,7 @@
 """Seeded inputs of the kind that a model takes, since a saved guard keeps no data."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from shiftguard.core import Inputs
 from shiftguard.errors import require
 from shiftguard.modalities.image.preprocessing import ImageRecipe
+from shiftguard.modalities.text.rows import Pair
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
 
@@ -52,15 +54,21 @@ def _sample(model: TappedModel, rows: int, long: bool, larger: int) -> Sample:
 
 
 def _texts(tokenizer: Tokenizer, rows: int, long: bool, random: torch.Generator) -> Sample:
-    whole = tokenizer.whole(padded=True)
+    whole = tokenizer.exported()
     lengths = torch.randint(2, 12, (rows,), generator=random).tolist()
     if long and tokenizer.window <= _LONGEST_TRIED:
         lengths[0] = 3 * tokenizer.window // 2
     drawn = (torch.randint(whole.get_vocab_size(), (n,), generator=random) for n in lengths)
     texts = [f"a {whole.decode(ids.tolist())}" for ids in drawn]
+    # Texts of several sentences, or pairs.
+    texts[1:] = [f"{text}. {before[:80]}" for before, text in pairwise(texts)]
+    given: list[Any] = [tokenizer.prefix + text for text in texts]
+    if tokenizer.form == "pair":
+        texts = [Pair(texts[-1][:40], text) for text in texts]
+        given = [(tokenizer.prefix + x.first, x.second) for x in texts if isinstance(x, Pair)]
     windows = tokenizer.collate(list(map(tokenizer.decode, texts)))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    encoded = whole.encode_batch([tokenizer.prefix + text for text in texts])
+    encoded = whole.encode_batch(given)
     kwargs = {k: torch.tensor([getattr(x, fields[k]) for x in encoded]) for k in windows.kwargs}
     return Sample(windows, Inputs(kwargs=kwargs))
 

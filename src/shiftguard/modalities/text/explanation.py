@@ -1,12 +1,15 @@
-"""Which tokens of a flagged text drove its score."""
+"""Which tokens of a flagged text drove its score, or which sentence."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypedDict
+from dataclasses import dataclass
+from typing import NotRequired, TypedDict
 
 from torch import Tensor
 
 from shiftguard.core import Inputs, Ragged
+from shiftguard.modalities.text.rows import Conversation
 
 SHOWN_TOKENS = 8
 
@@ -16,6 +19,35 @@ class Token(TypedDict):
     start: int  # `text` is the row's text[start:end]
     end: int
     weight: float  # its share of what raised the score
+    turn: NotRequired[int]  # of a conversation: the index of the message that holds it
+    role: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class WithSentence(Ragged):
+    """What each token adds, if that is known, and a sentence that is named in their place."""
+
+    spans: Tensor  # [rows, 2], in characters; empty where no sentence is named
+
+
+def explained(
+    contributions: Ragged, inputs: Inputs, texts: Sequence[str]
+) -> list[list[Token] | None]:
+    found: list[list[Token] | None] = [None] * len(texts)
+    if len(contributions.values):
+        found = [*top_tokens(contributions, inputs, texts)]
+    spans = contributions.spans.tolist() if isinstance(contributions, WithSentence) else []
+    for at, (start, end) in enumerate(spans):
+        if sentence := texts[at][start:end].strip():
+            start = texts[at].index(sentence, start)
+            found[at] = [Token(text=sentence, start=start, end=start + len(sentence), weight=1.0)]
+    for tokens, text in zip(found, texts, strict=True):
+        if tokens and isinstance(text, Conversation):
+            starts = text.starts
+            for token in tokens:
+                turn = max(0, bisect_right(starts, token["start"]) - 1)
+                token.update({"turn": turn, "role": text.turns[turn].role})
+    return found
 
 
 def top_tokens(contributions: Ragged, inputs: Inputs, texts: Sequence[str]) -> list[list[Token]]:

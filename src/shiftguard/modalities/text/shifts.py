@@ -9,6 +9,7 @@ from typing import Any
 
 from shiftguard.errors import require
 from shiftguard.modalities.base import OWN_SHIFTS, Shift, ShiftNames
+from shiftguard.modalities.text.rows import changed
 
 _KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _NEIGHBOURS = {
@@ -71,4 +72,4 @@ class TextShift(Shift):
             isinstance(item, str),
             f"{self.name} changes texts, and these rows are tokens. {OWN_SHIFTS}",
         )
-        return shift_text(item, self.name, self.severity, seed)
+        return changed(item, lambda text: shift_text(text, self.name, self.severity, seed))

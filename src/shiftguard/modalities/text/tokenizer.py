@@ -1,9 +1,9 @@
 """Text preprocessing. A text longer than the model's window becomes several windows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,59 +11,18 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from shiftguard.core import Inputs, Ragged
+from shiftguard.core import Inputs
 from shiftguard.errors import ShiftguardError, require
-from shiftguard.modalities.base import Items, Modality, Shift, as_inputs, is_ready
-from shiftguard.modalities.text.explanation import top_tokens
-from shiftguard.modalities.text.shifts import NAMES, TextShift
+from shiftguard.modalities.base import is_ready
+from shiftguard.modalities.text.chat import Chat
+from shiftguard.modalities.text.rows import Conversation, Form, Pair, Turn, form_of, has_response
+from shiftguard.modalities.text.sentences import Splitter, token_kinds
+from shiftguard.modalities.text.texts import MAX_CHARACTERS, TextFunction, Texts
 from shiftguard.modalities.text.windows import Frame, Padding, by_length
 
-MAX_CHARACTERS = 1_000_000
+__all__ = ["MAX_CHARACTERS", "TextFunction", "Texts", "Tokenizer"]
 
-
-class Texts(Modality):
-    plural, columns, unit, shifts = "texts", ("text",), "characters", NAMES
-    batch_size = 256  # texts are regrouped by length inside a batch, so more have less padding
-    reads_files, continuous, few_tokens = False, False, True
-    general_encoder = "sentence-transformers/all-MiniLM-L6-v2"
-
-    def decode(self, item: Any) -> Any:
-        if not isinstance(item, str):
-            import pandas as pd
-
-            require(pd.isna(item) is not True, "no text")
-            raise ShiftguardError(f"expected a text, not {type(item).__name__}")
-        require(item.strip(), "the text is empty")
-        require(
-            len(item) <= MAX_CHARACTERS,
-            f"the text has {len(item):,} characters; the limit is {MAX_CHARACTERS:,}",
-        )
-        return item
-
-    def shift(self, name: str, severity: int) -> Shift:
-        return TextShift(name, severity)
-
-    def mapped(self, item: Any, function: Any) -> Any:
-        return function(item) if isinstance(item, str) else super().mapped(item, function)
-
-    def example(self) -> str:
-        return "one two"
-
-    def from_cell(self, value: Any, folder: Path) -> Any:
-        return str(value) if isinstance(value, int | float) and value == value else value
-
-    def size(self, item: Any) -> int:
-        return len(item) if isinstance(item, str) else 0
-
-    def texts(self, items: Items) -> list[str | None] | None:
-        if not isinstance(items, Sequence):
-            return None
-        return [item if isinstance(item, str) else None for item in items]
-
-    def explain(self, contributions: Ragged, inputs: Inputs, items: Sequence[Any]) -> list[Any]:
-        if inputs.offsets is None:
-            return super().explain(contributions, inputs, items)
-        return top_tokens(contributions, inputs, items)
+_FORMS = {"text": "single texts", "pair": "pairs", "messages": "conversations"}
 
 
 class Tokenizer(Texts, tag="tokenizer"):
@@ -74,6 +33,12 @@ class Tokenizer(Texts, tag="tokenizer"):
     prefix: str = ""
     padding: Padding = "right"
     split_special_tokens: bool = True  # a text that spells "[SEP]" is only text, as in format 1
+    chat_template: str | None = None
+    named_tokens: dict[str, str] | None = None  # such as bos_token, which a template may write
+    scores_pairs: bool = False  # the model gives one number, as a reranker does
+    # Set by `fit`, since the threshold holds only for rows like its own.
+    form: Form | None = "text"
+    responses: bool | None = None  # whether rows bring one, if the detector reads the output side
 
     def whole(self, padded: bool = False) -> Any:
         """A tokenizer of the tokenizers library that does not cut. A graph takes it `padded`."""
@@ -83,6 +48,17 @@ class Tokenizer(Texts, tag="tokenizer"):
         if getattr(backend.model, "dropout", None):  # BPE's, which is for training
             backend.model.dropout = None
         backend.encode_special_tokens = self.split_special_tokens
+        return backend
+
+    def exported(self) -> Any:
+        """The tokenizer that gives a graph its rows. Markers in a pair stay text."""
+        if self.form not in ("pair", "messages"):
+            return self.whole(padded=True)
+        markers = self.chat.markers
+        own = markers.literal if self.form == "pair" else markers.marked
+        backend = tokenizers.Tokenizer.from_str(own.to_str())
+        backend.enable_padding(pad_id=self.pad_id)
+        backend.encode_special_tokens = own.encode_special_tokens
         return backend
 
     @cached_property
@@ -113,8 +89,41 @@ class Tokenizer(Texts, tag="tokenizer"):
         ids: list[int] = self.backend.encode("").ids
         return ids[len(ids) - self.frame.after :]
 
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(
+            self.definition.decode(), self.chat_template, self.named_tokens or {}, self.prefix
+        )
+
+    @cached_property
+    def _kinds(self) -> Tensor:
+        with torch.inference_mode(False):
+            return token_kinds(self.backend)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        ids: list[int] = self.backend.encode(self.prefix.rstrip(" ")).ids
+        return ids[: self.frame.before]
+
+    @property
+    def splitter(self) -> Splitter:
+        return Splitter(self._kinds, self.frame, self._opening, self._closing, self.pad_id)
+
+    @cached_property
+    def pair_separator(self) -> tuple[int, int]:
+        """The token that closes a pair's first text, or −1, and how many stand between the two."""
+        between = len(self.backend.encode("", "")) - len(self.backend.encode(""))
+        return (self._closing[0], between) if self._closing and between else (-1, 0)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "backend"}
+        return {name: x for name, x in vars(self).items() if name not in ("backend", "chat")}
+
+    def example(self) -> str:
+        text = super().example()
+        if self.form == "pair":
+            return Pair(text, text)
+        roles = ("user", "assistant")
+        return Conversation(tuple(Turn(x, text, [], {}) for x in roles)) if self.responses else text
 
     def decode(self, item: Any) -> Any:
         (row,) = self._encoded([self._checked(item)])
@@ -123,12 +132,44 @@ class Tokenizer(Texts, tag="tokenizer"):
         return row
 
     def _decode_all(self, items: Sequence[Any]) -> list[Any]:
-        rows = [item if is_ready(item) else self._checked(item) for item in items]
-        return self._encoded(rows)
+        rows: list[Any] = [
+            item if is_ready(item) else self._of_form(self._checked(item)) for item in items
+        ]
+        if not (self.form == "messages" and self.chat_template):
+            return self._encoded(rows)
+        # To a chat model, a plain text is what a user says.
+        plain = [isinstance(row, str) and form_of(row) == "text" for row in rows]
+        rows = self._encoded(
+            [_said(x) if is_plain else x for x, is_plain in zip(rows, plain, strict=True)]
+        )
+        return [
+            replace(x, offsets=(np.array(x.offsets) - len(_said(""))).tolist())
+            if is_plain and not isinstance(x, ShiftguardError)
+            else x
+            for x, is_plain in zip(rows, plain, strict=True)
+        ]
+
+    def _of_form(self, row: str | ShiftguardError) -> str | ShiftguardError:
+        if isinstance(row, ShiftguardError) or self.form is None:
+            return row
+        form = form_of(row)
+        templated = form == "messages" and self.chat_template
+        if form != self.form and ("pair" in (form, self.form) or templated):
+            return ShiftguardError(
+                f"the guard was fitted on {_FORMS[self.form]}; pass those, or fit it on "
+                + _FORMS[form]
+            )
+        if self.responses not in (None, has_response(row)):
+            return ShiftguardError(
+                "the guard was fitted on responses, and this row does not end with one"
+                if self.responses
+                else "the guard was fitted on prompts that it answers itself; fit it on responses"
+            )
+        return row
 
     def _checked(self, item: Any) -> str | ShiftguardError:
         try:
-            text: str = self.prefix + super().decode(item)
+            text: str = super().decode(item)
             text.encode()
             return text
         except UnicodeError:
@@ -137,19 +178,46 @@ class Tokenizer(Texts, tag="tokenizer"):
             return error
 
     def _encoded(self, rows: list[Any]) -> list[Any]:
-        """The texts among `rows` become encodings, in one call."""
-        texts = [row for row in rows if isinstance(row, str)]
-        repeated = self.frame.before + self.frame.after
-        encodings = (
-            encoding if len(encoding) > repeated else ShiftguardError("the text has no tokens")
-            for encoding in self.backend.encode_batch(texts)
-        )
-        return [next(encodings) if isinstance(row, str) else row for row in rows]
+        """The texts among `rows` become encodings, in one call for each form."""
+        forms = [form_of(row) if isinstance(row, str) else None for row in rows]
+        repeated, encodings = self.frame.before + self.frame.after, {}
+        for form in filter(None, set(forms)):
+            found = self._encode_batch(
+                form, [x for x, f in zip(rows, forms, strict=True) if f == form]
+            )
+            encodings[form] = (
+                x
+                if isinstance(x, ShiftguardError) or len(x) > repeated
+                else ShiftguardError("the text has no tokens")
+                for x in found
+            )
+        return [
+            next(encodings[form]) if form else row for row, form in zip(rows, forms, strict=True)
+        ]
+
+    def _encode_batch(self, form: Form, rows: list[Any]) -> list[Any]:
+        if form == "text":
+            return list(self.backend.encode_batch([self.prefix + row for row in rows]))
+        if form == "pair":
+            return self.chat.pairs(rows)
+        found = self.chat.conversations(rows, to_answer=self.responses is False)
+        return [
+            replace(x, exchange=row) if self.responses and not isinstance(x, ShiftguardError) else x
+            for x, row in zip(found, rows, strict=True)
+        ]
+
+    def _head(self, row: Any) -> int:
+        """The tokens before a pair's second text. An exported graph counts them likewise."""
+        separator, between = self.pair_separator
+        is_pair = getattr(row, "is_pair", False) and separator in row.ids
+        return int(row.ids.index(separator)) + between if is_pair else 0
 
     def collate(self, rows: list[Any]) -> Inputs:
         frame, tokens = self.frame, np.array([len(row) for row in rows])
+        frame = frame.for_pairs(np.array(list(map(self._head, rows))), tokens)
         counts = -((frame.before + frame.after - tokens) // frame.room)
         row = np.repeat(np.arange(len(rows)), counts)[:, None]
+        frame = replace(frame, before=frame.before[row])
         window = np.arange(len(row))[:, None] - (counts.cumsum() - counts)[row]
         index, mask = frame.places(tokens[row], window, np.arange(min(tokens.max(), frame.size)))
         index = (index + (tokens.cumsum() - tokens)[row])[mask]
@@ -167,7 +235,12 @@ class Tokenizer(Texts, tag="tokenizer"):
         if self.token_types:
             kwargs["token_type_ids"] = padded("type_ids")
         offsets = (padded("offsets") - len(self.prefix)).clamp_min(0)
-        return Inputs(kwargs=kwargs, windows=torch.from_numpy(counts), offsets=offsets)
+        inputs = Inputs(kwargs=kwargs, windows=torch.from_numpy(counts), offsets=offsets)
+        given = [getattr(x, "exchange", None) for x in rows]
+        if not any(given):
+            return inputs
+        places = zip(row[:, 0].tolist(), window[:, 0].tolist(), strict=True)
+        return replace(inputs, exchanges=tuple(None if n else given[at] for at, n in places))
 
     def split(self, inputs: Inputs) -> tuple[list[Inputs], Tensor | None]:
         if inputs.windows is None:
@@ -175,12 +248,5 @@ class Tokenizer(Texts, tag="tokenizer"):
         return by_length(inputs, self.padding, self._closing)
 
 
-class TextFunction(Texts):
-    """Takes a list of texts, and returns a tensor or the model's keyword arguments."""
-
-    user_code = True
-    function: Callable[[Any], Any]
-    prefix: str = ""
-
-    def collate(self, rows: list[Any]) -> Inputs:
-        return as_inputs(self.function([self.prefix + row for row in rows]))
+def _said(text: str) -> Conversation:
+    return Conversation((Turn("user", text, [], {}),))

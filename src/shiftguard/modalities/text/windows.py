@@ -21,14 +21,25 @@ class Frame:
     """The tokens that every window of a text repeats: the special ones, and the prefix."""
 
     size: int  # of a full window
-    before: int
+    before: Any  # a number or, for pairs, one for each row
     after: int
     left: bool  # the side of the padding
 
     @property
-    def room(self) -> int:
+    def room(self) -> Any:
         """For the text's own tokens."""
         return self.size - self.before - self.after
+
+    @property
+    def longest_head(self) -> int:
+        return max(self.before, (self.size - self.after) // 2)
+
+    def for_pairs(self, head: Any, tokens: Any) -> "Frame":
+        """Each window repeats the `head`, which is a pair's first text, up to half of its size."""
+        extra = (head.clip(self.before, self.longest_head) - self.before) * (
+            head < tokens - self.after
+        )
+        return replace(self, before=self.before + extra)
 
     def places(self, tokens: Any, window: Any, place: Any) -> tuple[Any, Any]:
         """Where a `place` of the n-th `window` lies in the whole encoding, and if it is no padding.
@@ -38,7 +49,7 @@ class Frame:
         """
         repeated, start = self.before + self.after, window * self.room
         rest = tokens - repeated - start
-        own = rest.clip(0, self.room)
+        own = rest.clip(0, None).clip(None, self.room)
         if self.left:
             place = place - (place.shape[-1] - own - repeated)
         index = place + start * (place >= self.before) + (rest - own) * (place >= self.before + own)

@@ -1,0 +1,104 @@
+import pytest
+import torch
+from chat_models import ODD, chats, model, sentences, texts, tokenizer
+from torch.testing import assert_close
+
+import shiftguard as sg
+from shiftguard.models import load_model
+from shiftguard.models.by_sentence import SENTENCE_MARKS, SENTENCES, Sentences
+
+OFF_TOPIC = sentences(40, seed=5, words=ODD)
+
+
+def fitted(normal, kind="encoder", **options):
+    return sg.Guard(model(kind, labels=3), preprocess=tokenizer(), **options).fit(normal)
+
+
+@pytest.fixture(scope="module")
+def guard():
+    return fitted(sentences(500))
+
+
+@pytest.mark.parametrize("window", [96, 16])
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_each_sentence_has_the_features_that_it_has_alone(window, padding):
+    parts = [
+        "card dr. bank 3.5 fee?!",
+        "loan rate pay.",
+        "cash bill card bank loan rate fee.",
+        "fish river moon",
+    ]
+    tapped = load_model(model(), preprocess=tokenizer(window=window), prefix="pay ")
+    tapped.modality.padding = padding
+    tapped.module.embeddings.position_embeddings.weight.data.zero_()  # so either side will do
+    rows = [" ".join([*parts[:2], "fee.", *parts[2:]]), "card", parts[1]]
+    with torch.no_grad():
+        signals = tapped(tapped.modality.prepare(rows)[0], [Sentences()])
+        alone = tapped(tapped.modality.prepare([*parts, *rows[1:]])[0]).features
+    assert signals.ragged(SENTENCES).lengths.tolist() == [4, 1, 1]
+    assert_close(signals.ragged(SENTENCES).values, alone)
+    marks = signals.ragged(SENTENCE_MARKS).values[:4].tolist()
+    assert [rows[0][start:end] for start, end, _ in marks] == parts
+
+
+def test_the_second_pass_reads_each_token_once_and_short_texts_not_at_all(monkeypatch):
+    tapped, sizes = load_model(model(), preprocess=tokenizer()), []
+    tapped.trace(tapped.modality.prepare(sentences(2))[0])
+    run = type(tapped).run
+
+    def counted(self, inputs, *more):
+        sizes.append(int((inputs.main > 3).sum()))
+        return run(self, inputs, *more)
+
+    monkeypatch.setattr(type(tapped), "run", counted)
+    for rows, passes in ((sentences(9), 1), (texts(2, 200), 2), (["card " * 1000], 2)):
+        sizes.clear()
+        with torch.no_grad():
+            tapped(tapped.modality.prepare(rows)[0], [Sentences()])
+        assert sum(sizes) == passes * sum(len(tokenizer().tokenize(x)) for x in rows)
+
+
+def test_an_off_topic_sentence_is_found_and_named(guard):
+    rows = [
+        f"{x} {odd} {y}"
+        for x, odd, y in zip(texts(40, 15, 1), OFF_TOPIC, texts(40, 2, 2), strict=True)
+    ]
+    verdict = guard(rows)
+    assert verdict.unknown.all()
+    for row, odd, (named,) in zip(rows, OFF_TOPIC, verdict.explanation, strict=True):
+        assert named["text"] == odd == row[named["start"] : named["end"]]
+
+
+@pytest.mark.parametrize("counts", [(1,), (6,), (1, 2, 4, 8)])
+def test_the_promise_holds_at_every_length(counts):
+    guard = fitted([x for count in counts for x in texts(500 // len(counts), count, seed=count)])
+    for count in (1, 2, 6, 25):
+        assert guard(texts(200, count, seed=20 + count)).unknown.float().mean() <= 0.07
+
+
+def test_short_texts_keep_their_scores_and_a_classifier_its_logits():
+    guard, rows = fitted(sentences(200), "classifier"), [*sentences(5, 1), *texts(5, 3, 2)]
+    verdict = guard(rows)
+    with torch.no_grad():
+        inputs = tokenizer()(rows, padding=True, return_tensors="pt")
+        assert_close(verdict.logits, model("classifier", labels=3)(**inputs).logits)
+    assert_close(torch.cat([guard([x]).score for x in rows]), verdict.score, atol=1e-3, rtol=1e-3)
+    guard.detector.sentences = None
+    assert torch.equal(guard(rows).score[:5], verdict.score[:5])
+
+
+def test_the_turn_is_named_behind_a_long_system_prompt():
+    system = {"role": "system", "content": " ".join(sentences(6, seed=9))}
+    guard = fitted([[system, *row] for row in chats(200, turns=4)])
+    rows = [[system, *row] for row in chats(40, seed=1, turns=4)]
+    assert guard(rows).unknown.float().mean() <= 0.1
+    for row, odd in zip(rows, OFF_TOPIC, strict=True):
+        row[3]["content"] = odd.rstrip(".")
+    found = [(x["turn"], x["role"], x["text"]) for (x,) in guard(rows).explanation]
+    assert found == [(3, "user", row[3]["content"]) for row in rows]
+
+
+def test_a_second_encoder_reads_the_sentences():
+    guard = fitted(sentences(200), "classifier", encoder=(model(), tokenizer(window=20)))
+    verdict = guard([f"{texts(1, 6, 1)[0]} {OFF_TOPIC[0]}"])
+    assert verdict.explanation[0][0]["text"] == OFF_TOPIC[0]
