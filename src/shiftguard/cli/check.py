@@ -19,6 +19,7 @@ def check(
         Path | None, Option(help="A page that groups and explains the flags: FILE.html.")
     ] = None,
     logits: Annotated[bool, Option("--logits", help="Write each row's logits too.")] = False,
+    heatmap: Annotated[bool, Option("--heatmap", help="Write each row's heatmap too.")] = False,
     fail_on_drift: Annotated[
         bool, Option("--fail-on-drift", help=f"Exit with {DRIFT_EXIT_CODE} on a drift alarm.")
     ] = False,
@@ -51,6 +52,7 @@ def check(
     from shiftguard.guard.review.advice import Invocation
     from shiftguard.guard.review.findings import Findings
     from shiftguard.guard.review.tally import Tally
+    from shiftguard.guard.verdict import NO_HEATMAP
     from shiftguard.report import CheckReport
 
     options.require_apart(output, [data])
@@ -66,6 +68,8 @@ def check(
         loaded.drift is not None or not fail_on_drift,
         "This guard has no drift monitor. Fit it with a detector, or leave out --fail-on-drift.",
     )
+    require(not heatmap or (loaded.detector and loaded.detector.has_heatmap), NO_HEATMAP)
+    require(not heatmap or output, "--heatmap adds a column to the verdicts. Pass --output too.")
     read = options.Reader.of(locals())
     source = open_data(read(data), loaded.model.modality)
     require(source.size, f"{data} has no rows. Check the file.")
@@ -92,7 +96,7 @@ def check(
             for batch, judged in batches:
                 verdict = findings.verdict([findings.add(batch, judged)], logits)
                 if write:
-                    columns = verdict.columns(logits)
+                    columns = verdict.columns(logits, heatmap)
                     # `update` reads these rows again, from a file that may be rewritten by then.
                     if "text" not in columns and data.suffix.lower() in FILES_OF_ROWS:
                         columns["digest"] = [digest_of(row.item) for row in batch.rows()]

@@ -53,6 +53,7 @@ def fit(
     from shiftguard.data.settling import settle
     from shiftguard.guard import saving
     from shiftguard.guard.guard import Guard
+    from shiftguard.guard.inspecting import inspect
     from shiftguard.models.generation import reads_output
 
     read = options.Reader.of(locals())
@@ -79,8 +80,10 @@ def fit(
     data = (read(held_out), read(train), read.inputs(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
     # Here, and not in `fit`, so that every rank settles its own modality alike.
-    on_output = reads_output(guard.fitted.needs(guard.model))
-    modality, sources[:2] = settle(guard.model.modality, sources[:2], on_output)
+    needs, size = guard.fitted.needs(guard.model), guard.fitted.batch_size
+    wishes = guard.detector.wishes(guard.model) if guard.detector and not guard.adapter else ()
+    seen = inspect(guard.model, sources[:2], needs, wishes, size)
+    modality, sources[:2] = settle(seen.model.modality, seen.sources, reads_output(needs))
     guard = guard.with_modality(modality)
     folder = sharding.folder(resume, shards, output)
     with distributed.coordinated(guard, sources, folder) as coordinator:

@@ -109,6 +109,8 @@ def _parquet(path: Path) -> Iterator[Write]:
     import pyarrow.parquet as pq
 
     def array(name: str, column: Any) -> Any:
+        if name == "heatmap":
+            return pa.array([x.tolist() for x in column], pa.list_(pa.list_(pa.float32())))
         if name not in _TEXT_COLUMNS:
             return pa.array(column)
         texts = (json.dumps(x) if isinstance(x, list) else x for x in column)

@@ -24,6 +24,7 @@ class Inputs:
     # For each entry that opens a row with a prompt and its response: that row. Else None.
     exchanges: tuple[str | None, ...] | None = None
     encoder: "Inputs | None" = None  # the same rows, as a second encoder takes them
+    tiles: Tensor | None = None  # [rows, down, across, *an entry]: all of each image, for patches
 
     @property
     def main(self) -> Tensor:
@@ -118,7 +119,7 @@ class Inputs:
 
     def digests(self) -> Tensor:
         """[rows]: equal for rows that the model cannot tell apart, whatever their padding."""
-        main = self.main.cpu()
+        main = (self.main if self.tiles is None else self.tiles).cpu()
         rows: Any
         if self.mask is None or main.shape[:2] != self.mask.shape:
             rows = main.flatten(1).contiguous().view(torch.uint8).numpy()
@@ -136,4 +137,5 @@ class Inputs:
             return function(value) if isinstance(value, Tensor) else value
 
         kwargs = {name: apply(value) for name, value in self.kwargs.items()}
-        return replace(self, args=tuple(map(apply, self.args)), kwargs=kwargs)
+        args = tuple(map(apply, self.args))
+        return replace(self, args=args, kwargs=kwargs, tiles=apply(self.tiles))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from shiftguard.core.store import SignalStore
 from shiftguard.errors import UnsoundError
 
 T = TypeVar("T")
+Classless = Literal["alike", "varied"]  # as parts under one camera are, or as photos are
 _SAMPLE_VALUES = 2**25
 
 
@@ -31,6 +32,7 @@ class Reference:
     probed: bool = False  # the head is a probe, learnt from these rows
     outliers: "Reference | None" = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    classless: Classless | None = None  # for images without classes, whose patches were gathered
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod

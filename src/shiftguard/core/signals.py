@@ -11,6 +11,7 @@ from torch import Tensor
 from shiftguard.errors import UnsoundError
 
 ENCODER = "encoder"  # among the extras: the features of a second encoder, as [rows, width]
+HEATMAP = "heatmap"  # likewise, the detector's, so that its score need not make it again
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.nci import NCI
 from shiftguard.detectors.nnguide import NNGuide
 from shiftguard.detectors.odin import ODIN
+from shiftguard.detectors.patchcore.detector import PatchCore
 from shiftguard.detectors.perplexity import Perplexity
 from shiftguard.detectors.react import ReAct
 from shiftguard.detectors.scale import Scale
@@ -55,6 +56,7 @@ __all__ = [
     "MaxLogit",
     "MeanPooled",
     "NNGuide",
+    "PatchCore",
     "Perplexity",
     "ReAct",
     "Reference",

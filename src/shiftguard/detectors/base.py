@@ -157,6 +157,22 @@ class Detector(Method):
         """
         raise NotImplementedError
 
+    @property
+    def has_heatmap(self) -> bool:
+        """Whether `heatmap` works."""
+        return False
+
+    def heatmap(self, signals: Signals) -> Tensor:
+        """Shows where each image is odd, in pure tensor code, if the detector `has_heatmap`.
+
+        Args:
+            signals: As for `forward`.
+
+        Returns:
+            [rows, down, across], over the whole image. Higher means further out of distribution.
+        """
+        raise NotImplementedError
+
 
 registry = Registry(Detector)
 

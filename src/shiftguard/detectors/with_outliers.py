@@ -51,6 +51,13 @@ class WithOutliers(Detector, tag="detector:with-outliers"):
         return self.detector.explain(signals)
 
     @property
+    def has_heatmap(self) -> bool:
+        return self.detector.has_heatmap
+
+    def heatmap(self, signals: Signals) -> Tensor:
+        return self.detector.heatmap(signals)
+
+    @property
     def extra_passes(self) -> bool:  # type: ignore[override]
         return self.detector.extra_passes
 

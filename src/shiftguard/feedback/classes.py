@@ -132,6 +132,13 @@ class OnFirstProbe(Detector, tag="on-first-probe"):
         return self.detector.explain(self.as_fitted(signals))
 
     @property
+    def has_heatmap(self) -> bool:
+        return self.detector.has_heatmap
+
+    def heatmap(self, signals: Signals) -> Tensor:
+        return self.detector.heatmap(signals)
+
+    @property
     def extra_passes(self) -> bool:  # type: ignore[override]
         return self.detector.extra_passes
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Signals
+from shiftguard.core.signals import HEATMAP
 from shiftguard.detectors import Detector
 from shiftguard.drift.projection import DriftProjection
 from shiftguard.drift.reference import DriftReference
@@ -16,6 +17,7 @@ from shiftguard.feedback.lessons import Lessons
 from shiftguard.feedback.retained import Retained
 from shiftguard.feedback.space import Space, UnadaptedFeatures
 from shiftguard.models import Need, TappedModel
+from shiftguard.models.patches import Patches
 from shiftguard.parts import Part
 
 
@@ -51,7 +53,7 @@ class Fitted(Part, tag="fitted"):
 
     def needs(self, model: TappedModel) -> Collection[Need]:
         own = self.detector.needs(model) if self.detector else ()
-        unadapted = UnadaptedFeatures(tuple(need for need in own if need.pooled_layers()))
+        unadapted = UnadaptedFeatures(tuple(need for need in own if _is_vector(need)))
         return (*own, *model.encoder_needs, *([unadapted] if self.lessons else []))
 
     def taught(self, score: Tensor, signals: Signals) -> Tensor:
@@ -75,4 +77,9 @@ class Fitted(Part, tag="fitted"):
 
     def column_names(self, model: TappedModel) -> list[str]:
         judgement = ["score", "p_value", "unknown", "calibrated"] if self.detector else []
-        return model.answers + judgement
+        heatmap = [HEATMAP] if self.detector and self.detector.has_heatmap else []
+        return model.answers + judgement + heatmap
+
+
+def _is_vector(need: Need) -> bool:
+    return bool(need.pooled_layers()) and not isinstance(need, Patches)

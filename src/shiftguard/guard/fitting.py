@@ -14,6 +14,7 @@ from shiftguard.adapters import Adapter, Normal
 from shiftguard.calibration.groups import first_occurrences
 from shiftguard.calibration.threshold import Promise
 from shiftguard.core import Reference, progress
+from shiftguard.core.reference import Classless
 from shiftguard.data import Source
 from shiftguard.data.labels import UNLABELLED
 from shiftguard.data.spool import Spool
@@ -28,6 +29,7 @@ from shiftguard.guard.extraction import (
     prepared_batches,
 )
 from shiftguard.guard.fitted import Fitted, RowCounts
+from shiftguard.guard.inspecting import inspect
 from shiftguard.guard.labelling import (
     class_indices,
     completed,
@@ -39,6 +41,7 @@ from shiftguard.guard.retaining import Read, retaining
 from shiftguard.guard.settling import settled
 from shiftguard.guard.splitting import Split, split
 from shiftguard.models import Need, TappedModel
+from shiftguard.models.patches import Patches
 
 _SMALL_CORPUS = 10_000_000  # characters, whose token states take some 5 GB of disk
 
@@ -70,12 +73,14 @@ class Rows:
     counts: RowCounts
     digests: Tensor  # of every row that was read
     held_out: Spool  # some rows, for the adapters that run the model on them
+    needs: Collection[Need] = ()  # the job's, as the model and the data have settled them
 
 
 def read_rows(model: TappedModel, job: Job) -> Rows:
     if job.held_out.size is not None:
         _require_enough(job, job.held_out.size)
-    model, (normal, more) = settled(model.for_fitting(), [job.held_out, job.train], job.needs)
+    model, job, classless = _inspected(model.for_fitting(), job)
+    model, (normal, more) = settled(model, [job.held_out, job.train], job.needs)
     # What is pooled is small. But most adapters would need a second pass for it.
     one_pass = all(adapter.follows_drift for adapter in job.adapters)
     pooled = [wish for wish in job.wishes if wish.pooled_layers() and one_pass]
@@ -117,7 +122,7 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
 
     def view(rows: Tensor) -> Reference:
         data = completed(extraction.view(model, rows, labels))
-        return replace(data, held_out=~torch.isin(data.rows, train))
+        return replace(data, held_out=~torch.isin(data.rows, train), classless=classless)
 
     calibration, frequent, test = rows.calibration, rows.frequent, rows.test
     used = len(rows.fitting) + len(calibration.rows) + len(test.rows) + len(outliers)
@@ -146,6 +151,7 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
         ),
         digests,
         spools[-1],
+        job.needs,
     )
 
 
@@ -174,6 +180,17 @@ def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None, retain: bool =
         with progress.task("Fitting the adapter"):
             adapter.fit(Normal(rows.fitting, (x.inputs for x in wanted if x.inputs), scores))
     return fitted
+
+
+def _inspected(model: TappedModel, job: Job) -> tuple[TappedModel, Job, Classless | None]:
+    """With the needs of whole images settled. Who adapts a model has classes for it."""
+    wished = () if job.adapters else job.wishes
+    found = inspect(model, [job.held_out, job.train], job.needs, wished, job.batch_size)
+    (normal, more), wishes = found.sources, [x for x in job.wishes if not isinstance(x, Patches)]
+    job = replace(
+        job, held_out=normal or job.held_out, train=more, needs=found.needs, wishes=wishes
+    )
+    return found.model, job, found.classless
 
 
 def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], list[Spool]]:

@@ -59,9 +59,8 @@ def retaining(model: TappedModel, fitted: Fitted, fitting: Reference, read: Read
 
     def dense(signals: Signals) -> Signals:
         extras = {x: signals.extras.get(x) for x in gathered}
-        return Signals(
-            signals.features, None, {k: x for k, x in extras.items() if isinstance(x, Tensor)}
-        )
+        vectors = {k: x for k, x in extras.items() if isinstance(x, Tensor) and x.ndim == 2}
+        return Signals(signals.features, None, vectors)
 
     some = [dense(signals) for signals, _ in sample.sample(_SPACE_ROWS).chunks()]
     space = Space.fit(Signals.concatenate(some))

@@ -4,6 +4,7 @@ It reads nothing back to the host and changes no state, so that the eager path, 
 `torch.compile(fullgraph=True)` all run this one function.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.core import Inputs, Signals
+from shiftguard.core.signals import HEATMAP
 from shiftguard.feedback.estimate import top_classes
 from shiftguard.guard.fitted import Fitted
 from shiftguard.models import TappedModel
@@ -26,6 +28,7 @@ UNJUDGED: dict[str, tuple[Any, torch.dtype]] = {
     "p_value": (0.0, torch.float64),
     "unknown": (True, torch.bool),
     "calibrated": (False, torch.bool),
+    HEATMAP: (torch.nan, torch.float32),
 }
 
 
@@ -48,6 +51,9 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         found["label"] = signals.logits.argmax(1)
         found["confidence"] = signals.logits.softmax(1).amax(1)
     if fitted.detector and fitted.threshold:
+        if fitted.detector.has_heatmap:
+            found[HEATMAP] = fitted.detector.heatmap(signals)
+            signals = replace(signals, extras={**signals.extras, HEATMAP: found[HEATMAP]})
         own = fitted.detector.score(signals)
         found["score"] = fitted.taught(own, signals)
         more |= {"own_score": own} if fitted.lessons else {}
@@ -81,4 +87,4 @@ def _filled(name: str, column: Tensor, judged: Tensor) -> Tensor:
     if column.dtype == torch.bool:  # ONNX Runtime has no Where for booleans
         return column | ~judged
     judged = judged.to(column.device)  # p-values leave a device that has no float64
-    return torch.where(judged[:, None] if column.ndim == 2 else judged, column, UNJUDGED[name][0])
+    return torch.where(judged.view(-1, *[1] * (column.ndim - 1)), column, UNJUDGED[name][0])

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from shiftguard.core.signals import spread
+from shiftguard.core.signals import HEATMAP, spread
 from shiftguard.guard.step import UNJUDGED
 
 if TYPE_CHECKING:
     import pandas
+
+NO_HEATMAP = "This guard gives no heatmap. Fit it with the detector patchcore, on images."
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Verdict:
         unknown: Whether `p_value` is at most `guard.p_threshold`, or the row has an error.
         calibrated: False where the false-alarm promise does not reach the row.
         explanation: For a flagged text, the tokens that drove its score.
+        heatmap: From a detector that scores patches, [rows, down, across]. Each row's covers all
+            of the upright image, so stretch it to that size. It is NaN for a row with an error.
         error: None, or why the row could not be judged.
     """
 
@@ -65,6 +70,7 @@ class Verdict:
     calibrated: Tensor | None = None
     explanation: list[Any] | None = None
     error: list[str | None] = field(default_factory=list)
+    heatmap: Tensor | None = None
 
     @classmethod
     def of(
@@ -77,7 +83,8 @@ class Verdict:
         for name in names:
             fill, dtype = UNJUDGED[name]
             empty = torch.empty((0, len(classes or ())) if name == "logits" else (0,), dtype=dtype)
-            values = torch.cat([b.columns[name] for b in batches if b.columns] or [empty])
+            parts = [b.columns[name] for b in batches if b.columns]
+            values = _one_size(parts) if name == HEATMAP else torch.cat(parts or [empty])
             fields[name] = spread(values, ran, fill)
         if "label" in fields and classes:
             fields["label_name"] = [
@@ -96,17 +103,21 @@ class Verdict:
     def __len__(self) -> int:
         return len(self.source)
 
-    def columns(self, logits: bool = False) -> dict[str, Any]:
+    def columns(self, logits: bool = False, heatmap: bool = False) -> dict[str, Any]:
         """The verdict as a table.
 
         Args:
             logits: Whether to include them.
+            heatmap: Likewise.
 
         Returns:
             The fields that apply, as lists and NumPy arrays.
         """
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        values["logits"] = list(self.logits.numpy()) if logits and self.logits is not None else None
+        for name, wanted in ("logits", logits), (HEATMAP, heatmap):
+            values[name] = (
+                list(values[name].numpy()) if wanted and values[name] is not None else None
+            )
         return {
             name: value.numpy() if isinstance(value, Tensor) else value
             for name, value in values.items()
@@ -130,3 +141,11 @@ class Verdict:
         unknown = "" if self.unknown is None else f", {int(self.unknown.sum())} unknown"
         errors = sum(error is not None for error in self.error)
         return f"<Verdict: {len(self)} rows{unknown}, {errors} with errors>"
+
+
+def _one_size(heatmaps: list[Tensor]) -> Tensor:
+    """They differ only if the batches do, in the size of what the model is given."""
+    if not heatmaps:
+        return torch.empty(0, 1, 1)
+    size = max((x.shape[1:] for x in heatmaps), key=torch.Size.numel)
+    return torch.cat([F.interpolate(x[:, None], size, mode="bilinear")[:, 0] for x in heatmaps])

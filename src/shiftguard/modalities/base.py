@@ -96,9 +96,12 @@ class Modality(Part):
         """A usable row, after `function` of it as the model takes it."""
         inputs = self._prepare(_unmarked([item]))[0]
         assert inputs is not None
-        shifted, named = function(inputs.main[0]), inputs.kwargs.items()
-        row = {name: shifted if x is inputs.main else x[0] for name, x in named} or shifted
+        row = self._mapped_row(inputs, function)
         return Shifted(row) if "pairing" in vars(self) else row
+
+    def _mapped_row(self, inputs: Inputs, function: Any) -> Any:
+        shifted, named = function(inputs.main[0]), inputs.kwargs.items()
+        return {name: shifted if x is inputs.main else x[0] for name, x in named} or shifted
 
     def example(self) -> Any:
         """A row that shows the shapes of the model's inputs, or None if any shape will do."""

@@ -32,6 +32,7 @@ class RowVerdict(pydantic.BaseModel):
     unknown: bool | None = None
     calibrated: bool | None = pydantic.Field(None, description="False where the promise is void.")
     explanation: list[dict[str, Any]] | None = None
+    heatmap: list[list[float | None]] | None = pydantic.Field(None, description="On request.")
     error: str | None = pydantic.Field(description="Why the row could not be judged.")
 
 
@@ -92,12 +93,14 @@ def create_app(
     body = service.reader.openapi()
 
     @guarded.post("/check", response_model=Verdicts, responses=_REFUSALS, openapi_extra=body)
-    async def check(request: Request, logits: bool = False, stream: _StreamName = "") -> Response:
+    async def check(
+        request: Request, logits: bool = False, heatmap: bool = False, stream: _StreamName = ""
+    ) -> Response:
         """One verdict for each input, in order."""
         status = 500
         try:
             with service.metrics.seconds.time():
-                verdicts = await service.verdicts(request, stream, logits)
+                verdicts = await service.verdicts(request, stream, logits, heatmap)
             status = 200
         except HTTPException as refusal:
             status = refusal.status_code

@@ -12,7 +12,7 @@ from shiftguard.errors import require
 from shiftguard.guard.guard import Guard
 from shiftguard.guard.records import as_json, json_records
 from shiftguard.guard.stream import Stream
-from shiftguard.guard.verdict import Verdict
+from shiftguard.guard.verdict import NO_HEATMAP, Verdict
 from shiftguard.serving.batching import Batcher
 from shiftguard.serving.keeping import FlaggedFolder
 from shiftguard.serving.metrics import Metrics, Statuses
@@ -62,7 +62,9 @@ class Service:
             for folder in self._folders():
                 folder.close()
 
-    async def verdicts(self, request: Request, stream: str, logits: bool) -> list[dict[str, Any]]:
+    async def verdicts(
+        self, request: Request, stream: str, logits: bool, heatmap: bool = False
+    ) -> list[dict[str, Any]]:
         """A place in the queue is taken once the body has come, so a slow client holds none."""
         self._require_place()
         with self._uploads.of(request) as body:
@@ -72,7 +74,8 @@ class Service:
             async with self._places:
                 with self.metrics.queue.track_inprogress():
                     verdict, own = await asyncio.wrap_future(self.batcher.submit(stream, rows))
-        columns = verdict.columns(logits).items()
+        require(verdict.heatmap is not None or not heatmap, NO_HEATMAP)
+        columns = verdict.columns(logits, heatmap).items()
         return json_records({k: v[own] for k, v in columns if k not in ("source", "text")})
 
     def require_stream(self, name: str) -> None:

@@ -12,6 +12,7 @@ from shiftguard.detectors.base import Detector
 from shiftguard.errors import UnsoundError
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.generation import OutputTokens, generator
+from shiftguard.models.patches import ImageTokens
 from shiftguard.models.tokens import InputTokens, Layer, token_layer
 from shiftguard.parts import Count
 
@@ -31,9 +32,10 @@ class TokenSource:
         limit = f", up to {self.max_tokens}" if self.side == "output" else ""
         return f"{self.side} tokens of layer {self.layer!r}{limit}"
 
-    def need(self, model: TappedModel, method: str) -> Need:
+    def need(self, model: TappedModel, method: str, whole_image: bool = False) -> Need:
         if self.side == "input":
-            return InputTokens(self.key, token_layer(model, self.layer, method))
+            kind = ImageTokens if whole_image and not model.modality.few_tokens else InputTokens
+            return kind(self.key, token_layer(model, self.layer, method))
         generator(model, f"{method} on the output side")
         path = token_layer(model, self.layer, method, decoder=True)
         return OutputTokens(self.key, path, self.max_tokens)

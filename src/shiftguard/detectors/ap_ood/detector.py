@@ -10,29 +10,19 @@ from torch import Tensor
 
 from shiftguard.core import Ragged, Reference, Signals
 from shiftguard.detectors._shared.tokens import TokenDetector
+from shiftguard.detectors.ap_ood.fitting import Fitting
 from shiftguard.detectors.ap_ood.heads import AttentionHeads
-from shiftguard.detectors.ap_ood.tails import differ, tail_scale
-from shiftguard.detectors.ap_ood.training import Recipe, batches, train
-from shiftguard.detectors.ap_ood.whitening import OddestSpan, TokenWhitening, mahalanobis_queries
-from shiftguard.errors import UnsoundError, require
+from shiftguard.detectors.ap_ood.training import Recipe
+from shiftguard.detectors.ap_ood.views import TINY, Views
+from shiftguard.detectors.ap_ood.whitening import OddestSpan, TokenWhitening
+from shiftguard.errors import UnsoundError
+from shiftguard.models import Need, TappedModel
+from shiftguard.models.patches import places_of
 from shiftguard.parts import Count, Positive, fitted
 
 Whole = Annotated[int, pydantic.Field(ge=0)]
 SpanSize = Annotated[int, pydantic.Field(ge=0, le=64)]
 
-# The paper's settings for summarisation, by side and by whether there are outliers.
-_PUBLISHED = {
-    ("input", False): Recipe(0.25, 4, 1000, 512, 0.01, 1.0),
-    ("input", True): Recipe(1.0, 4, 1000, 512, 0.01, 1.0),
-    ("output", False): Recipe(0.5, 16, 1000, 512, 0.01, 1.0),
-    ("output", True): Recipe(2.0, 16, 1000, 512, 0.01, 10.0),
-}
-_UNTRAINED = Recipe(
-    beta=0.1, queries=1, steps=0, batch_size=32, learning_rate=3e-3, outlier_weight=1
-)
-# Each view's z counts as slope·(z − threshold), so the span decides only where it stands out.
-_HEADS, _SPAN = (1.0, 0.0), (8.0, 1.0)
-_TINY = 1e-30
 _LONG, _PIECE = 16384, 4096  # tokens: a longer row is fitted on its start, and scored in pieces
 
 
@@ -60,6 +50,9 @@ class APOOD(TokenDetector):
     t is the log of the trained view, scaled so that with n outliers it flags n / (n + 256) as many
     normal rows as the other two. So outliers of one kind do not hide unknown rows of another.
     Outliers that cannot be told from normal rows count as one.
+
+    On images it reads the tokens of the whole image, whatever the preprocessing crops, and gives a
+    heatmap.
 
     An option left at None takes the recipe's value. Those below are "whitened"'s, and `paper` gives
     the others. With outliers, the options apply to the trained heads.
@@ -108,6 +101,7 @@ class APOOD(TokenDetector):
     views: list[AttentionHeads | OddestSpan] = fitted()
     slopes: Tensor = fitted()  # [views]
     offsets: Tensor = fitted()  # [views]
+    sees_patches: bool = fitted(False)
 
     @classmethod
     def paper(cls, **options: Any) -> Self:
@@ -128,91 +122,24 @@ class APOOD(TokenDetector):
         """
         return cls(recipe="paper", **options)
 
+    def needs(self, model: TappedModel) -> tuple[Need, ...]:
+        return (
+            self.source.need(model, self.name, whole_image=self.sees_patches or not self.views),
+        )
+
     def reads_outliers(self, data: Reference) -> bool:
         return True
 
     def fit(self, data: Reference) -> Self:
         if len(data) < 4:
             raise UnsoundError(f"ap-ood needs 4 rows to fit on, and has {len(data)}. Add data.")
-        self.whitening = None
+        given = {name: x for name in Recipe._fields if (x := getattr(self, name)) is not None}
         token = next(self.source.groups(data.first)).values[0]
-        if self.recipe == "paper":
-            self._fit_published(data, token)
-        else:
-            self._fit_whitened(data, token)
+        fitting = Fitting(self.source, self._starts, token, given, self.heads, self.span)
+        found = fitting.published(data) if self.recipe == "paper" else fitting.whitened(data)
+        self.whitening, self.views, self.slopes, self.offsets = found
+        self.sees_patches = places_of(self.source.key) in data.first.extras
         return self
-
-    def _fit_published(self, data: Reference, token: Tensor) -> None:
-        recipe = self._chosen(_PUBLISHED[self.side, bool(data.outliers)])
-        shape = (self.heads or max(1, len(token) // recipe.queries), recipe.queries, len(token))
-        queries = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(token)
-        queries /= len(token) ** 0.5 if data.outliers else 1
-        heads = self._trained(queries, recipe, data, data.outliers)
-        self.views, self.slopes = [heads], token.new_ones(1)
-        self.offsets = token.new_zeros(1) if data.outliers else -heads.regulariser()[None]
-
-    def _fit_whitened(self, data: Reference, token: Tensor) -> None:
-        is_aside = data.shuffled() < min(1000, max(2, len(data) // 5))
-        aside, rest = data[is_aside], data[~is_aside]
-        unit_mean = self.side == "input" and self.layer is None and _has_unit_features(data)
-        whitening = TokenWhitening.of(self._starts(rest), unit_mean, token.dtype)
-        self.whitening = whitening.to(token.device)
-        self.views, weights = [self._unsupervised_heads(rest, token)], [_HEADS]
-        # In a sentence encoder's last layer every token describes the whole text, and nobody can
-        # plant a span in what a model writes.
-        usual_span = 0 if unit_mean or self.side == "output" else 4
-        if span := (usual_span if self.span is None else self.span):
-            self.views.append(OddestSpan(span))
-            weights.append(_SPAN)
-        distances = torch.cat([*map(self._distances, self._corpus(aside))])
-        logs = distances.clamp_min(_TINY).log()
-        low, median, high = logs.quantile(logs.new_tensor([0.25, 0.5, 0.75]), dim=0)
-        slope, threshold = logs.new_tensor(weights).T
-        self.slopes = slope / (high - low).clamp_min(1e-3)
-        self.offsets = -self.slopes * median - slope * threshold
-        if data.outliers:
-            trained = self._semi_supervised_heads(rest, data.outliers, token)
-            own = torch.cat([*map(trained, self._corpus(aside))]).clamp_min(_TINY).log()
-            untaught = self._evidence(distances).logsumexp(1)
-            count = len(data.outliers)
-            differs = differ(rest, data.outliers, untaught, data.outliers.map(self))
-            slope, offset = tail_scale(own, untaught, count if differs else 1)
-            self.views.append(trained)
-            self.slopes = torch.cat([self.slopes, slope[None]])
-            self.offsets = torch.cat([self.offsets, offset[None]])
-
-    def _unsupervised_heads(self, normal: Reference, token: Tensor) -> AttentionHeads:
-        # With outliers, the options are those of the heads that learn from them.
-        recipe = _UNTRAINED if normal.outliers else self._chosen(_UNTRAINED)
-        count = (not normal.outliers and self.heads) or len(token) // recipe.queries
-        directions = mahalanobis_queries(self._corpus(normal)).to(token)
-        return self._trained(_dealt(directions, count, recipe.queries), recipe, normal, None)
-
-    def _semi_supervised_heads(
-        self, normal: Reference, outliers: Reference, token: Tensor
-    ) -> AttentionHeads:
-        steps = min(1000, max(50, len(outliers) // 2))
-        recipe = self._chosen(_UNTRAINED._replace(beta=0.5, steps=steps))
-        count = self.heads or len(token) // (2 * recipe.queries)
-        axes = torch.eye(len(token)).to(token)
-        return self._trained(_dealt(axes, count, recipe.queries), recipe, normal, outliers)
-
-    def _chosen(self, defaults: Recipe) -> Recipe:
-        given = {name: getattr(self, name) for name in Recipe._fields}
-        return defaults._replace(**{name: x for name, x in given.items() if x is not None})
-
-    def _trained(
-        self, queries: Tensor, recipe: Recipe, normal: Reference, outliers: Reference | None
-    ) -> AttentionHeads:
-        heads = AttentionHeads(queries, recipe.beta)
-        if recipe.steps:
-            unknown = batches(outliers, self._corpus, recipe.batch_size) if outliers else None
-            train(heads, batches(normal, self._corpus, recipe.batch_size), unknown, recipe)
-        heads.fit_prototype(self._corpus(normal))
-        return heads
-
-    def _corpus(self, data: Reference) -> Iterator[Ragged]:
-        return map(self._whitened, self._starts(data))
 
     def _starts(self, data: Reference) -> Iterator[Ragged]:
         """Each row's first tokens, since a whole book would fill the memory and the statistics."""
@@ -222,28 +149,16 @@ class APOOD(TokenDetector):
                 tokens = Ragged(torch.cat(rows), tokens.lengths.clamp_max(_LONG))
             yield tokens
 
-    def _whitened(self, tokens: Ragged) -> Ragged:
-        return self.whitening(tokens) if self.whitening else tokens
-
-    def _distances(self, tokens: Ragged) -> Tensor:
-        """[rows, views]"""
-        return torch.stack([view(tokens) for view in self.views], 1)
-
-    def _evidence(self, distances: Tensor) -> Tensor:
-        scaled = distances.clamp_min(_TINY).log() if self.whitening else distances
-        columns = (scaled * self.slopes + self.offsets).unbind(1)
-        # Normal texts have odd spans too, and these must not outrank a text that is odd throughout.
-        pairs = zip(self.views, columns, strict=True)
-        return torch.stack(
-            [x.asinh() if isinstance(view, OddestSpan) else x for view, x in pairs], 1
-        )
+    @property
+    def _views(self) -> Views:
+        return Views(self.whitening, self.views, self.slopes, self.offsets)
 
     def forward(self, signals: Signals) -> Tensor:
         distances = [
-            self._of_long_rows(x)[0] if _is_long(x) else self._distances(self._whitened(x))
+            self._of_long_rows(x)[0] if _is_long(x) else self._views.distances(self._views.white(x))
             for x in self.source.groups(signals)
         ]
-        return self._evidence(torch.cat(distances)).logsumexp(1)
+        return self._views.evidence(torch.cat(distances)).logsumexp(1)
 
     @property
     def explains(self) -> bool:
@@ -256,12 +171,26 @@ class APOOD(TokenDetector):
             if _is_long(tokens):
                 distances, by_view = self._of_long_rows(tokens)
             else:
-                white = self._whitened(tokens)
-                distances = self._distances(white)
+                white = self._views.white(tokens)
+                distances = self._views.distances(white)
                 by_view = torch.stack([view.contributions(white) for view in self.views], 1)
-            shares = self._evidence(distances).softmax(1) / distances.clamp_min(_TINY)
+            shares = self._views.evidence(distances).softmax(1) / distances.clamp_min(TINY)
             parts.append((by_view * shares[tokens.row]).sum(1))
         return Ragged(torch.cat(parts), signals.ragged(self.source.key).lengths)
+
+    @property
+    def has_heatmap(self) -> bool:
+        return self.sees_patches
+
+    def heatmap(self, signals: Signals) -> Tensor:
+        """Each patch's Mahalanobis distance or, with the recipe "paper", its share of d."""
+        groups = map(self._views.white, self.source.groups(signals))
+        if self.whitening:
+            by_token = torch.cat([x.values.square().mean(1).sqrt() for x in groups])
+        else:
+            by_token = torch.cat([self.views[0].contributions(x) for x in groups])
+        places = signals.dense(places_of(self.source.key))
+        return by_token.view(places.shape[0], -1).gather(1, places.flatten(1)).view_as(places)
 
     def _of_long_rows(self, tokens: Ragged) -> tuple[Tensor, Tensor]:
         """[rows, views] distances and [tokens, views] contributions, a few tokens at a time."""
@@ -283,20 +212,3 @@ def _is_long(tokens: Ragged) -> bool:
     if torch.compiler.is_compiling() or len(tokens.values) <= _LONG:
         return False
     return int(tokens.lengths.max()) > _LONG
-
-
-def _has_unit_features(data: Reference) -> bool:
-    """As a sentence encoder has, whose token states mean something only up to their scale."""
-    lengths = data.sample(16).map(lambda signals: signals.features.norm(dim=1))
-    return bool((lengths - 1).abs().max() < 1e-4)
-
-
-def _dealt(directions: Tensor, heads: int, queries: int) -> Tensor:
-    """[heads, queries, width]: the first of the directions and, after them, their opposites."""
-    count, width = max(1, heads) * queries, len(directions)
-    require(
-        count <= 2 * width,
-        f"ap-ood: heads times queries is {count}, and tokens of width {width} allow {2 * width}. "
-        'Lower them, or pass recipe="paper".',
-    )
-    return torch.cat([directions, -directions])[:count].view(-1, queries, width).clone()

@@ -9,6 +9,7 @@ from shiftguard.detectors.ap_ood.detector import APOOD
 from shiftguard.detectors.auto.columns import feature_columns, reads_encoder
 from shiftguard.detectors.auto.evidence import weigh
 from shiftguard.detectors.auto.for_texts import SentenceEnsemble
+from shiftguard.detectors.auto.patches import ByPatch
 from shiftguard.detectors.auto.plan import plan_for
 from shiftguard.detectors.auto.sentences import BySentence
 from shiftguard.detectors.auto.taught import Taught
@@ -16,6 +17,7 @@ from shiftguard.detectors.auto.validation import ValidationSplit
 from shiftguard.errors import UnsoundError, require
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.inner import inner_layers
+from shiftguard.models.patches import Patches
 
 _LEAST_WEIGHT = 0.015
 
@@ -28,6 +30,7 @@ class AutoDetector(SentenceEnsemble):
     Some read an image model's inner layers, or a second encoder's features. A row on which one
     member, or the length of the features, is far outside all that in-distribution rows show gets a
     high score whatever the others say. Outliers raise the score of rows like them, and lower none.
+    Images without classes are judged by `patchcore` too, and get the larger of the two scores.
     It sees only the fitting rows, so the conformal guarantee holds whatever it chooses. It has no
     options.
 
@@ -44,7 +47,7 @@ class AutoDetector(SentenceEnsemble):
         if model.modality.few_tokens and not model.answers:
             with suppress(UnsoundError):
                 return APOOD().needs(model)
-        return () if model.modality.few_tokens else inner_layers(model)
+        return () if model.modality.few_tokens else (*inner_layers(model), Patches(wished=True))
 
     def reads_outliers(self, data: Reference) -> bool:
         return True
@@ -69,6 +72,9 @@ def _choose(given: Reference) -> SentenceEnsemble:
     chosen.reasons += plan.reasons
     if any(map(reads_encoder, plan.members)) and not any(map(reads_encoder, chosen.members)):
         chosen.reasons.append("The encoder adds nothing here, so fit without it.")
+    if data.classless and not data.probed:
+        chosen.patches = ByPatch.of(data, split)
+        chosen.reasons.append("The images have no classes, so their patches are judged too.")
     if given.outliers:
         chosen.taught = Taught.from_outliers(given, feature_columns(data.first))
         chosen.reasons.append(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shiftguard.core import Ragged, Reference, Signals
 from shiftguard.detectors.auto.columns import OnColumns, reads_encoder
+from shiftguard.detectors.auto.patches import SPOT, ByPatch
 from shiftguard.detectors.auto.scales import Envelope, Scales, log_lengths
 from shiftguard.detectors.auto.taught import CAUSE, Taught
 from shiftguard.detectors.auto.validation import ValidationSplit
@@ -30,9 +31,10 @@ class Ensemble(Detector):
     reasons: list[str] = fitted()
     envelope: Envelope | None = fitted()  # None in guards of the first release
     taught: Taught | None = fitted()
+    patches: ByPatch | None = fitted()
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        needs = [need for member in self.members or () for need in member.needs(model)]
+        needs = [need for member in self._detectors for need in member.needs(model)]
         return tuple(need for at, need in enumerate(needs) if need not in needs[:at])
 
     def assemble(
@@ -59,14 +61,17 @@ class Ensemble(Detector):
         return sums
 
     def forward(self, signals: Signals) -> Tensor:
-        return self._bounded(signals, self._scaled(signals)) + self._lift(signals)
+        whole = self._bounded(signals, self._scaled(signals))
+        return self._with_patches(whole, signals) + self._lift(signals)
 
     def contributions(self, signals: Signals) -> dict[str, Tensor]:
         scaled = self._scaled(signals)
-        beyond = self._bounded(signals, scaled) - scaled @ self.weights
-        found = {"far outside the normal range": beyond}
+        whole = self._bounded(signals, scaled)
+        found = {"far outside the normal range": whole - scaled @ self.weights}
         for member, added in zip(self.members, (scaled * self.weights).T, strict=True):
             found[_cause(member)] = added + found.get(_cause(member), 0)
+        if self.patches and self.patches.detector.can_read(signals):
+            found = self.patches.contributions(found, whole, signals)
         return found | ({CAUSE: self.taught(signals)} if self.taught else {})
 
     @property
@@ -75,6 +80,23 @@ class Ensemble(Detector):
 
     def explain(self, signals: Signals) -> Ragged:
         return next(member for member in self.members if member.explains).explain(signals)
+
+    @property
+    def has_heatmap(self) -> bool:
+        return any(member.has_heatmap for member in self._detectors)
+
+    def heatmap(self, signals: Signals) -> Tensor:
+        return next(member for member in self._detectors if member.has_heatmap).heatmap(signals)
+
+    @property
+    def _detectors(self) -> list[Detector]:
+        return [*(self.members or ()), *([self.patches.detector] if self.patches else [])]
+
+    def _with_patches(self, whole: Tensor, signals: Signals) -> Tensor:
+        if self.patches is None or not self.patches.detector.can_read(signals):
+            return whole
+        score: Tensor = self.patches(whole, signals)
+        return score
 
     def _scaled(self, signals: Signals) -> Tensor:
         scores = [
@@ -105,6 +127,8 @@ def _cause(member: Detector) -> str:
         return "odd to the second encoder"
     if isinstance(member, OnColumns):
         return "unusual textures or colours (inner layers)"
+    if member.has_heatmap:
+        return SPOT
     if member.explains:
         return "unusual words"
     return "low confidence of the head" if member.needs_head else "far from the normal rows"

@@ -19,7 +19,10 @@ class Scales(Part, tag="scales"):
     @classmethod
     def of(cls, scores: Tensor) -> Self:
         low, medians, high = scores.quantile(scores.new_tensor([0.25, 0.5, 0.75]), 0)
-        return cls(medians, torch.where(high > low, high - low, 1))
+        return cls(
+            medians.clone(memory_format=torch.contiguous_format),
+            torch.where(high > low, high - low, 1),
+        )
 
     def forward(self, scores: Tensor) -> Tensor:
         return _TAIL * ((scores - self.medians) / (_TAIL * self.spreads)).asinh()

@@ -100,6 +100,7 @@ def compare(
         normal = open_data(held_out, tapped.modality)
         job = Job(normal, read(train), read(outliers), promise, batch_size, needs)
         data = read_rows(tapped, replace(job, tested=known is None))
+        needs = dict.fromkeys(data.needs)
         others = (_test_rows(data, x, needs, batch_size) for x in unknown_sources.values())
         trial = _Trial(
             data,
@@ -121,8 +122,9 @@ def compare(
 
 
 def _is_cheap(detector: Detector, model: TappedModel) -> bool:
-    """An image has hundreds of tokens, which AP-OOD would have to store and train on."""
-    return not detector.extra_passes and (detector.name != "ap-ood" or model.modality.few_tokens)
+    """An image has hundreds of tokens, which these two would have to store and learn from."""
+    costly = {"ap-ood": not model.modality.few_tokens, "patchcore": True}
+    return not (detector.extra_passes or costly.get(detector.name))
 
 
 def _without_encoder(data: Reference) -> Reference:

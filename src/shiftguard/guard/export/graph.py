@@ -17,7 +17,7 @@ from shiftguard.guard.step import columns
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
 
-OUTPUTS = ("logits", "score", "p_value", "unknown")
+OUTPUTS = ("logits", "score", "p_value", "unknown", "heatmap")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Port:
     @property
     def names(self) -> list[str]:
         names = (*["input"] * len(self.example.args), *self.example.kwargs)
-        return [self.prefix + name for name in names]
+        tiles = ["tiles"] * (self.example.tiles is not None)
+        return [self.prefix + name for name in (*names, *tiles)]
 
     def axes(self, any_size: bool) -> dict[int, str]:
         axes = {} if self.example.mask is None else {1: "tokens"}
@@ -42,7 +43,8 @@ class Port:
         """The model's inputs, from the first of `tensors`, and which rows are usable."""
         positional, texts = len(self.example.args), self.model.modality
         kwargs = dict(zip(self.example.kwargs, tensors[positional:], strict=False))
-        inputs = Inputs(tuple(tensors[:positional]), kwargs)
+        tiles = None if self.example.tiles is None else tensors[positional + len(kwargs)]
+        inputs = Inputs(tuple(tensors[:positional]), kwargs, tiles=tiles)
         usable = _usable(inputs)
         if isinstance(texts, Tokenizer):
             inputs = cut(inputs, texts)
@@ -93,8 +95,8 @@ class Graph(nn.Module):
     def arguments(self, inputs: Inputs | None = None) -> tuple[Tensor, ...]:
         inputs = self.example if inputs is None else inputs
         both = [inputs] if inputs.encoder is None else [inputs, inputs.encoder]
-        tensors = (tensor for x in both for tensor in (*x.args, *x.kwargs.values()))
-        return (*tensors, *([self.state()] if self.adapter else []))
+        tensors = (tensor for x in both for tensor in (*x.args, *x.kwargs.values(), x.tiles))
+        return (*(x for x in tensors if x is not None), *([self.state()] if self.adapter else []))
 
     def dynamic_axes(self, any_size: bool) -> tuple[dict[int, Any] | None, ...]:
         axes = (port.axes(any_size) for port in self.ports for _ in port.names)
@@ -130,4 +132,5 @@ def _usable(inputs: Inputs) -> Tensor:
     """Inputs are looked at too, since a runtime's ReLU or pooling may turn a NaN into a number."""
     if inputs.mask is not None and not inputs.main.is_floating_point():
         return inputs.mask.sum(1) > 0
-    return inputs.main.flatten(1).float().sum(1).isfinite()
+    total = inputs.main.flatten(1).float().sum(1)
+    return (total if inputs.tiles is None else total + inputs.tiles.flatten(1).sum(1)).isfinite()

@@ -5,8 +5,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from shiftguard.guard.export.graph import Graph
-from shiftguard.modalities import Modality
+from shiftguard.modalities import Images, Modality
+from shiftguard.modalities.image.whole import Frame, WholeView
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
 
@@ -43,6 +46,8 @@ def _name(model: TappedModel) -> str | None:
 
 def _reading(modality: Modality) -> dict[str, Any]:
     values: dict[str, Any] = {"preprocessing": _describe(modality)}
+    if isinstance(modality, Images) and modality.view:
+        values |= _whole_image(WholeView(*modality.view), values["preprocessing"])
     if isinstance(modality, Tokenizer):
         tokenizer, values["prefix"] = modality.exported(), modality.prefix
         values["tokenizer"] = json.loads(tokenizer.to_str())
@@ -56,9 +61,22 @@ def _reading(modality: Modality) -> dict[str, Any]:
     return values
 
 
+def _whole_image(view: WholeView, preprocessing: dict[str, Any] | None) -> dict[str, Any]:
+    """Where the graph's input is the whole image, its preprocessing says so too."""
+    frame = Frame(*view.frame)
+    size = {"height": frame.window_height, "width": frame.window_width}
+    if view.uncropped and preprocessing and "crop" in preprocessing:
+        preprocessing |= {"resize": [*size.values()], "crop": None, "interpolation": "bicubic"}
+    elif view.uncropped and preprocessing and preprocessing["config"].get("do_center_crop"):
+        config = {"size": size, "do_center_crop": False, "resample": Image.Resampling.BICUBIC}
+        preprocessing["config"] = preprocessing["config"] | config
+    whole = {**size, "as_input": view.uncropped, "tiles": view.grid}
+    return {"preprocessing": preprocessing, "whole_image": whole}
+
+
 def _describe(preprocess: Modality) -> dict[str, Any] | None:
     if preprocess.user_code or not preprocess.fields():
         return None
     apart = ("definition", "prefix", "chat_template", "named_tokens", "scores_pairs", "responses")
-    names = [name for name in preprocess.fields() if name not in apart]
+    names = [name for name in preprocess.fields() if name not in (*apart, "view")]
     return {"kind": type(preprocess).__name__} | {name: getattr(preprocess, name) for name in names}

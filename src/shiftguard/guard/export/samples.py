@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from shiftguard.core import Inputs
 from shiftguard.errors import require
-from shiftguard.modalities.image.preprocessing import ImageRecipe
+from shiftguard.modalities.image.preprocessing import ImageRecipe, Images
 from shiftguard.modalities.text.rows import Pair
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
@@ -50,6 +50,9 @@ def _sample(model: TappedModel, rows: int, long: bool, larger: int) -> Sample:
     inputs = _tensors(model, rows, random)
     if larger and keeps_size(model):
         inputs = inputs.with_main(F.pad(inputs.main, (0, 9 * larger, 0, larger), value=1))
+    if isinstance(model.modality, Images) and (grid := model.modality.tile_grid):
+        tiles = torch.randn(rows, *grid, *inputs.main.shape[1:], generator=random)
+        inputs = replace(inputs, tiles=tiles)
     return Sample(inputs, inputs)
 
 

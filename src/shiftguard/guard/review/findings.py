@@ -34,6 +34,7 @@ class Sampled(NamedTuple):
     source: str
     item: Any
     explanation: Any
+    heatmap: Any
 
 
 class Findings:
@@ -88,11 +89,14 @@ class Findings:
         labels = columns["label"][flagged].tolist() if "label" in columns else [NONE] * len(rows)
         p_values = columns["p_value"][flagged].tolist()
         self._flagged += zip((self.rows + rows).tolist(), labels, p_values, strict=True)
+        heatmaps = columns["heatmap"][flagged] if "heatmap" in columns else None
         keys = torch.rand(len(rows), generator=self._random).tolist()
         for flag, (row, key) in enumerate(zip(rows.tolist(), keys, strict=True), first):
             if len(self.sample) < _SAMPLED_INPUTS or key > self.sample[0].key:
                 why, item = judged.explanations and judged.explanations[row], batch.item(row)
-                heapq.heappush(self.sample, Sampled(key, flag, batch.sources[row], item, why))
+                heat = None if heatmaps is None else heatmaps[flag - first].numpy().copy()
+                sampled = Sampled(key, flag, batch.sources[row], item, why, heat)
+                heapq.heappush(self.sample, sampled)
                 self._sample_bytes += _size(item)
             while len(self.sample) > _SAMPLED_INPUTS or self._sample_bytes > _SAMPLED_BYTES:
                 self._sample_bytes -= _size(heapq.heappop(self.sample).item)

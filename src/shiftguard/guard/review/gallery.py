@@ -13,12 +13,13 @@ from torch import Tensor
 
 from shiftguard.data import Source
 from shiftguard.errors import ShiftguardError
+from shiftguard.guard.review.heat import with_heat
 from shiftguard.guard.review.tally import Outlier
 from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import decode
 from shiftguard.modalities.text.explanation import Token
 
-_SIDE = 160
+_SIDE, _HEATED_SIDE = 160, 400
 _CHARACTERS = 320
 
 
@@ -47,15 +48,18 @@ def examples(
 
 
 def example(row: Outlier, item: Any, modality: Modality | None) -> Example:
-    picture = None if item is None or row.text is not None else _thumbnail(item, modality)
+    side = _SIDE if row.heatmap is None else _HEATED_SIDE
+    picture = None if item is None or row.text is not None else _thumbnail(item, modality, side)
     name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
+    if picture and row.heatmap is not None:
+        picture = with_heat(picture, row.heatmap)
     if picture:
         coarse = max(picture.size) <= 32
         return Example(row, name, _data_url(picture, "png" if coarse else "jpeg"), coarse, [])
     return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
 
 
-def _thumbnail(item: Any, modality: Modality | None) -> Image.Image | None:
+def _thumbnail(item: Any, modality: Modality | None, side: int) -> Image.Image | None:
     if isinstance(item, Tensor | np.ndarray) and not (modality and modality.needs_decoding(item)):
         values = item.float().cpu().numpy() if isinstance(item, Tensor) else item.astype(float)
         if values.ndim != 3 or len(values) not in (1, 3):
@@ -64,10 +68,10 @@ def _thumbnail(item: Any, modality: Modality | None) -> Image.Image | None:
         levels = 255 * (values - values.min()) / (np.ptp(values) or 1)
         item = Image.fromarray(np.dstack([*levels] * (3 // len(levels))).astype(np.uint8))
     try:
-        picture = (modality.picture if isinstance(modality, Images) else decode)(item, _SIDE).copy()
+        picture = (modality.picture if isinstance(modality, Images) else decode)(item, side).copy()
     except ShiftguardError:  # no image, or gone since it was judged
         return None
-    picture.thumbnail((_SIDE, _SIDE))
+    picture.thumbnail((side, side))
     picture.info = {}  # comments and colour profiles may be private, or large
     return picture
 

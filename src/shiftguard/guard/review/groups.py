@@ -76,7 +76,7 @@ def _cases(findings: Findings, rows: list[Sampled]) -> dict[int, Case]:
     for row, near in zip(rows, neighbours, strict=True):
         at, label, p_value = (x[row.flag].item() for x in (positions, labels, p_values))
         why = row.explanation or telling_words(guard, row.item)
-        shown = _example(guard, row.source, row.item, int(label), at, p_value, why)
+        shown = _example(guard, row.source, row.item, int(label), at, p_value, why, row.heatmap)
         cases[row.flag] = Case(shown, causes(guard, row.item), [normal[x] for x in near])
     return cases
 
@@ -89,11 +89,12 @@ def _example(
     at: Any = 0,
     p_value: float = 1,
     why: Any = None,
+    heatmap: Any = None,
 ) -> Example:
     modality = guard.model.modality
     name = guard.classes[label] if guard.classes and "label" in guard.model.answers else None
     text = (modality.texts([item]) or [None])[0]
-    return example(Outlier(0, at, source, text, name, p_value, True, why), item, modality)
+    return example(Outlier(0, at, source, text, name, p_value, True, why, heatmap), item, modality)
 
 
 def _normal_examples(guard: BaseGuard, wanted: set[int]) -> dict[int, Example]:

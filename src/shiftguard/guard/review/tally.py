@@ -1,5 +1,6 @@
 """A summary of a stream of verdicts, in constant memory."""
 
+import copy
 import heapq
 import math
 from collections import Counter
@@ -20,6 +21,7 @@ class Outlier(NamedTuple):
     p_value: float
     unknown: bool
     explanation: Any
+    heatmap: Any = None
 
 
 @dataclass
@@ -58,7 +60,8 @@ class Tally:
         ]
         if not rows:
             return []
-        columns = verdict.columns()
+        columns = verdict.columns(heatmap=True)
         columns["position"] = range(self.rows, self.rows + len(verdict))
         fields = [columns.get(name, [None] * len(verdict)) for name in Outlier._fields]
-        return [Outlier(*(x[row] for x in fields)) for row in rows]
+        # A heatmap is copied, or it would keep its whole batch in memory.
+        return [Outlier(*(copy.copy(x[row]) for x in fields)) for row in rows]

@@ -74,6 +74,14 @@ def extremes(item: object) -> tuple[float, float] | None:
     return None
 
 
+def upright_size(item: object) -> tuple[int, int] | None:
+    """The width and height of a usable image, whatever its range of values."""
+    with suppress(ShiftguardError), _naming_failures():
+        image = _read(item, 256)
+        return (image.shape[1], image.shape[0]) if isinstance(image, np.ndarray) else image.size
+    return None
+
+
 def is_image(path: Path) -> bool:
     """By its content, whatever its name."""
     try:

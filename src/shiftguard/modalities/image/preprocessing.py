@@ -1,7 +1,7 @@
 """Image preprocessing. What can be written down as numbers is, so that it can be saved."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +11,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from shiftguard.core import Inputs
 from shiftguard.errors import require
+from shiftguard.modalities.base import Errors, Items, as_tensor
 from shiftguard.modalities.image.channels import takes_grey
-from shiftguard.modalities.image.decoding import decode, from_base64, is_picture_array, pixel_count
+from shiftguard.modalities.image.decoding import (
+    decode,
+    from_base64,
+    is_picture_array,
+    pixel_count,
+)
 from shiftguard.modalities.image.values import ValueRange
+from shiftguard.modalities.image.whole import WholeView, only_tensor, tiles_apart, with_tiles
 from shiftguard.modalities.vectors import Vectors
 from shiftguard.parts import fitted
 
@@ -25,11 +33,25 @@ class Images(Vectors):
 
     grey: bool = fitted(False)  # the model takes one channel
     value_range: tuple[Any, ...] | None = fitted()  # a `ValueRange`, for more than 8 bits
+    view: tuple[Any, ...] | None = fitted()  # a `WholeView`, for a detector of patches
 
     def with_value_range(self, value_range: tuple[Any, ...] | None) -> Self:
         other = copy.copy(self)
         other.value_range = value_range and tuple(value_range)
         return other
+
+    def with_view(self, view: tuple[Any, ...] | None) -> Self:
+        other = copy.copy(self)
+        other.view = view and tuple(view)
+        return other
+
+    @property
+    def tile_grid(self) -> tuple[int, int] | None:
+        return WholeView(*self.view).grid if self.view else None
+
+    def whole_view(self, sizes: Sequence[tuple[int, int]], keep_own: bool) -> WholeView | None:
+        """With `keep_own`, the model's own input stays as its preprocessing makes it."""
+        return WholeView.of(self._pixels, sizes, keep_own)
 
     def for_model(self, module: nn.Module) -> Self:
         if self.grey or not takes_grey(module, lambda x: self.collate([self.transform(x)])):
@@ -50,9 +72,31 @@ class Images(Vectors):
 
     def _decode_row(self, item: Any) -> Any:
         """`decode` stays in RGB, so that a preprocessing can be compared without its model."""
-        if not self.grey:
+        if not (self.grey or self.view):
             return self.decode(item)
-        return self.transform(self.picture(item, self._at_least()).convert("L"))
+        picture = self.picture(item, self._at_least())
+        if not self.view:
+            return self._transformed(picture)
+        view = WholeView(*self.view)
+        row = self._transformed(view.own_picture(picture))
+        return with_tiles(row, view.tiles(picture, self._pixels)) if view.grid else row
+
+    def _transformed(self, picture: Image.Image) -> Any:
+        return self.transform(picture.convert("L") if self.grey else picture)
+
+    def _pixels(self, picture: Image.Image) -> Tensor:
+        return only_tensor(self._transformed(picture))
+
+    def _prepare(self, items: Items) -> tuple[Inputs | None, Errors]:
+        inputs, errors = super()._prepare(items)
+        return tiles_apart(inputs) if inputs is not None and self.tile_grid else inputs, errors
+
+    def _mapped_row(self, inputs: Inputs, function: Any) -> Any:
+        row = super()._mapped_row(inputs, function)
+        if inputs.tiles is None:
+            return row
+        tiles = torch.stack([as_tensor(function(x)) for x in inputs.tiles.flatten(0, 2)])
+        return with_tiles(row, tiles.unflatten(0, inputs.tiles.shape[1:3]))
 
     def _at_least(self) -> int | None:
         return None
