@@ -16,6 +16,7 @@ nav:
   - Tutorial: tutorial.md
   - Manual:
       - Images: images.md
+      - Zero-shot classifiers: zero-shot.md
       - Text: text.md
       - Models: models.md
       - Data: data.md
@@ -39,6 +40,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - Detection: benchmarks/detection.md
+      - Zero-shot: benchmarks/zero-shot.md
       - Text: benchmarks/text.md
       - Adapters: benchmarks/adaptation.md
       - Safety and drift: benchmarks/safety.md

@@ -45,7 +45,7 @@ from common import (
     table,
 )
 
-NOT_RANKED = {"auto", "former", "ap-ood", "perplexity", "entropy"}
+NOT_RANKED = {"auto", "former", "mcm", "ap-ood", "perplexity", "entropy"}
 RESAMPLES = 300
 SPARE_ROWS = 50  # of each kind, from which the outliers come
 

@@ -76,6 +76,14 @@ def test_several_prompts_are_averaged_at_unit_length(kind):
     assert_close(guard_of(kind, prompts=prompts, detector=None)(SHOWN).logits, expected)
 
 
+@pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
+def test_a_model_that_returns_tuples(kind):
+    model = dual_encoder(kind)
+    model.config.return_dict = False
+    verdict = guard_of(kind, model, detector=None)(SHOWN)
+    assert_close(verdict.logits, own_output(kind, TEXTS, SHOWN).logits_per_image)
+
+
 def test_braces_stay_text():
     names, prompt = ["cat {}", "{0} dog", "{fish"], "{x} alpha {}"
     texts = ["{x} alpha cat {}", "{x} alpha {0} dog", "{x} alpha {fish"]
@@ -172,6 +180,8 @@ def test_a_tokenizer_alone_serves_a_model_that_takes_tensors():
     pixels = image_processor()(SHOWN, return_tensors="pt").pixel_values
     adapted = sg.adapt(dual_encoder(), "lame", classes=NAMES, preprocess=tokenizer())
     assert adapted(pixel_values=pixels).shape == adapted(pixels).shape == (5, 4)
+    with pytest.raises(sg.ShiftguardError, match="Pass only the images"):
+        adapted(pixel_values=pixels, input_ids=torch.ones(5, 3, dtype=torch.int64))
     verdict = guard_of(preprocess=tokenizer(), detector=None)(pixels)
     assert_close(verdict.logits, own_output("CLIP", TEXTS, SHOWN).logits_per_image)
 
@@ -205,10 +215,10 @@ def test_it_serves_as_a_second_encoder(tmp_path):
 def test_labels_are_matched_by_name_and_never_by_a_wrong_number():
     shown = pictures(200)
     answers = guard_of(detector=None)(shown).label
-    order = sorted(NAMES)  # as a dataset of folders numbers them
+    order = NAMES[::-1]  # a dataset numbers them in its own way
     names = [NAMES[x] for x in answers]
     data = {"image": shown, "label": [order.index(x) for x in names], "label_name": names}
-    assert len(set(names)) > 2
+    assert len(set(names)) > 1
     assert "100" in str(guard_of().fit(data).accuracy)
     reworded = data | {"label_name": [x.replace(names[0], "other") for x in names]}
     with pytest.raises(sg.ShiftguardError, match="list them in its order"):

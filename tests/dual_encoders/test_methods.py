@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnxruntime
+import pandas
 import pytest
 import torch
 from deployment.test_server import encoded, png, served
@@ -18,11 +19,15 @@ from dual_encoders.towers import (
     saved,
 )
 from pytorch_ood.detector import MCM
+from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.cli import main
+from shiftguard.core import Reference, Signals
+from shiftguard.core.concepts import ConceptHead
+from shiftguard.core.stats.ranks import auroc
 
-from helpers import as_picture, images, tokenizer
+from helpers import as_picture, generator, images, tokenizer
 
 NEGATIVES = ["goat", "blue horse", "mouse"]
 NORMAL, NEW = images(80)[0], images(16, seed=1)[0]
@@ -89,6 +94,36 @@ def test_with_negatives_it_is_the_share_of_the_softmax_that_they_take(kind):
     assert torch.equal(verdict.label, shares[:, :4].argmax(1))
 
 
+def concept_data(names_fit, negatives=False):
+    """Rows of six classes and of two others, in which much varies that is no class."""
+    random = generator(0)
+    centres = F.normalize(torch.randn(8, 64, generator=random))
+    labels = torch.arange(800) % 8
+    content = centres[labels] + 0.2 * torch.randn(800, 64, generator=random)
+    style = torch.randn(800, 64, generator=random) * torch.rand(800, 1, generator=random) / 8
+    features = F.normalize(torch.cat([content, style], 1))
+    names = 30 * (centres if names_fit else F.normalize(torch.randn(8, 64, generator=random)))
+    names = F.pad(names, (0, 64))
+    head = ConceptHead(
+        names[:6], torch.full((6,), -9.0), negatives=names[6:] if negatives else None
+    )
+    rows, known, early = Signals(features, head(features)), labels < 6, torch.arange(800) < 240
+    data = Reference.of(rows[known & early], labels[known & early], head)
+
+    def found(name):
+        detector = sg.detectors.registry.create(name).fit(data)
+        return float(auroc(detector.score(rows[known & ~early]), detector.score(rows[~known])))
+
+    return found
+
+
+def test_auto_follows_the_names_as_far_as_they_fit():
+    fitting, unfitting, warned = concept_data(True), concept_data(False), concept_data(True, True)
+    assert fitting("auto") >= fitting("mcm") > fitting("mahalanobis++")
+    assert unfitting("auto") > unfitting("mcm") + 0.2
+    assert 1 - warned("auto") < (1 - fitting("auto")) / 2
+
+
 @pytest.mark.parametrize(("kind", "detector"), [("CLIP", "mcm"), ("Siglip", "auto")])
 def test_it_exports_and_is_served(kind, detector, tmp_path):
     folder = saved(tmp_path / "model", kind)
@@ -105,6 +140,12 @@ def test_it_exports_and_is_served(kind, detector, tmp_path):
     with served(guard) as client:
         answer = client.post("/check", json=encoded(map(png, shown))).json()
     assert [row["label_name"] for row in answer["verdicts"]] == verdict.label_name
+
+
+def test_a_model_of_any_resolution_is_refused_by_export(tmp_path):
+    guard = sg.Guard(saved(tmp_path, "Siglip2"), classes=NAMES).fit(pictures(100))
+    with pytest.raises(sg.UnsoundError, match="fixed resolution"):
+        guard.export(tmp_path / "guard.onnx")
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):
@@ -127,9 +168,11 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     (tmp_path / "negatives.txt").write_text("\n".join(NEGATIVES))
     named = ["model", "normal", "--classes", ",".join(NAMES), *(f"--prompt={x}" for x in prompts)]
     output = run("fit", *named, "--negatives", "negatives.txt", "-o", "guard")
-    assert "100" in output and "--encoder" not in output
+    assert "zero-shot, 4 classes" in output and "100" in output and "--encoder" not in output
     expected = sg.Guard(folder, classes=NAMES, prompts=prompts, negatives=NEGATIVES).fit("normal")
     torch.testing.assert_close(sg.load("guard")("odd").score, expected("odd").score)
     run("check", "guard", "normal", "--report", "report.html")
     assert answers[0] in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "mcm" in run("compare", *named, "--unknown", "odd", "--negatives", "goat,mouse")
+    run("stress", *named, "--adapters=neo", "--shifted=normal", "--rows=32", "-o", "stress.csv")
+    assert set(pandas.read_csv("stress.csv").query("adapter == 'none'").accuracy) == {1}

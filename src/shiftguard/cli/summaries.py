@@ -11,6 +11,7 @@ from shiftguard.guard.review.tally import Tally
 from shiftguard.modalities import Images
 from shiftguard.modalities.image.values import ValueRange
 from shiftguard.modalities.text.explanation import as_text
+from shiftguard.models.dual_encoder import is_zero_shot
 from shiftguard.models.encoder import suggested_encoder
 
 
@@ -21,6 +22,7 @@ def describe(guard: Guard) -> list[tuple[str, object]]:
         place = (
             "a probe" if model.probe else (model.site.path if model.site and model.head else None)
         )
+        place = "zero-shot" if is_zero_shot(model.module) else place
         kind = "the model itself" if model.head else "not linear"
         head = f"{place or kind}, {model.logit_count:,} classes"
     facts: list[tuple[str, object]] = [

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from shiftguard.core import widen
 from shiftguard.core.concepts import ConceptHead
 from shiftguard.core.digests import digest
+from shiftguard.errors import require
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.fingerprints import weight_digests
 
@@ -91,8 +92,12 @@ class ImageTower(nn.Module):
         return self.model.config.vision_config
 
     def forward(self, pixel_values: Tensor, **inputs: Any) -> Tensor:
-        pooled = self.model.get_image_features(pixel_values, **inputs).pooler_output
-        embedding = F.normalize(widen(pooled), dim=1)
+        require(
+            "input_ids" not in inputs,
+            "This model's texts come from classes= and prompts=. Pass only the images.",
+        )
+        output = self.model.get_image_features(pixel_values, **inputs | {"return_dict": True})
+        embedding = F.normalize(widen(output.pooler_output), dim=1)
         return embedding if self.head is None else self.head(embedding.to(self.head.weight.dtype))
 
 

@@ -159,5 +159,6 @@ class Reader:
         for at in range(0, len(texts), _TEXTS_AT_ONCE):
             batch = self.tokenizer(texts[at : at + _TEXTS_AT_ONCE], **padding, return_tensors="pt")
             inputs = {name: x.to(self.tower.device) for name, x in batch.items() if name in taken}
-            parts.append(widen(self.tower.get_text_features(**inputs).pooler_output))
+            output = self.tower.get_text_features(**inputs, return_dict=True)
+            parts.append(widen(output.pooler_output))
         return F.normalize(torch.cat(parts), dim=1)

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
+import torch
+
 from shiftguard.core import Reference
 from shiftguard.detectors.ap_ood.detector import APOOD
 from shiftguard.detectors.auto.columns import feature_columns, reads_encoder
@@ -66,6 +68,8 @@ def _choose(given: Reference) -> SentenceEnsemble:
     split, chosen = ValidationSplit.of(data), SentenceEnsemble()
     plan = plan_for(data, split.fitting)
     weights = weigh(plan, split)
+    plan.members += [member for member, _ in plan.unweighed]
+    weights = torch.cat([weights, weights.new_tensor([share for _, share in plan.unweighed])])
     kept = (weights > _LEAST_WEIGHT).nonzero()[:, 0].tolist()
     usual = chosen.assemble([plan.members[at] for at in kept], weights[kept], data, split)
     chosen.sentences = BySentence.of(data, split.known, usual)

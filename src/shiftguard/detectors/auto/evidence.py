@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.concepts import ConceptHead
 from shiftguard.detectors.auto.columns import reads_encoder
 from shiftguard.detectors.auto.plan import Plan
 from shiftguard.detectors.auto.scales import Scales
@@ -16,7 +17,6 @@ from shiftguard.errors import UnsoundError
 
 _PAIRS = 2000  # of a known and an unknown row, from each fold
 _USELESS_AUROC = 0.55
-_PLAN_WORTH = 1.0  # in classes, against those that are left out
 _FLATTERY = 2.0  # the factor by which its own classes overstate a model's weight
 _CHECKED_ENCODER = 6.0  # the factor on its planned weight, where left-out classes can lower it
 _SHARPNESS = 5.0
@@ -33,8 +33,8 @@ def weigh(plan: Plan, split: ValidationSplit) -> Tensor:
         return planned
     outside = torch.tensor([reads_encoder(member) for member in plan.members])
     planned = F.normalize(planned * torch.where(outside, _CHECKED_ENCODER, 1), 1, 0)
-    margins, caution = torch.cat(folds), _PLAN_WORTH / min(30, len(split.fitting.labels.unique()))
-    if split.fitting.probed:
+    margins, caution = torch.cat(folds), plan.worth / min(30, len(split.fitting.labels.unique()))
+    if split.fitting.probed or isinstance(split.fitting.head, ConceptHead):
         weights = _best_weights(planned, margins, caution)
         found = float(_aurocs(margins @ weights))
         plan.reasons.append(f"Weighed on classes left out in turn, where the AUROC is {found:.1%}.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from shiftguard.core import Reference
+from shiftguard.core.concepts import ConceptHead
 from shiftguard.core.signals import ENCODER
 from shiftguard.detectors.ap_ood.detector import APOOD
 from shiftguard.detectors.auto.breadth import encoder_trust
@@ -21,6 +22,7 @@ from shiftguard.detectors.mahalanobis import (
     has_class_statistics,
 )
 from shiftguard.detectors.max_logit import MaxLogit
+from shiftguard.detectors.mcm import MCM
 from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.react import ReAct
 from shiftguard.detectors.scale import Scale
@@ -31,6 +33,7 @@ Weighted = list[tuple[Detector, float]]
 _BANK = 5000
 _ROWS_FOR_A_CLASS = 5
 _MANY_CLASSES = 200
+_NEGATIVES_SHARE = 1.0  # as much as all the other members
 _TEXTS = 30  # fewer give ap-ood no scale
 
 
@@ -43,6 +46,8 @@ class Plan:
     reasons: list[str] = field(default_factory=list)
     leave_classes_out: bool = False  # to stand in for unknown inputs
     encoder_share: float = 0.5  # where no left-out class can show that the encoder is weak
+    worth: float = 1.0  # of these weights, in classes, against those that are left out
+    unweighed: Weighted = field(default_factory=list)  # left-out classes say nothing of these
 
     def add(self, share: float, *weighted: tuple[Detector, float]) -> None:
         total = sum(weight for _, weight in weighted)
@@ -55,7 +60,8 @@ def plan_for(data: Reference, fitting: Reference) -> Plan:
     """Every member must be sound on `fitting` too, a part of `data`."""
     plan = _on_last_layer(data, fitting)
     if inner := inner_columns(data.first):
-        plan.add(0.2, (OnColumns(MahalanobisPlusPlus(), inner), 1))
+        share = 0.05 if isinstance(data.head, ConceptHead) else 0.2
+        plan.add(share, (OnColumns(MahalanobisPlusPlus(), inner), 1))
         if plan.leave_classes_out and data.probed:
             plan.add(0.1, (OnColumns(RelativeMahalanobis(), inner), 1))
     if ENCODER in data.first.extras:
@@ -91,6 +97,9 @@ def _on_last_layer(data: Reference, fitting: Reference) -> Plan:
         plan.reasons.append("There are no classes, so only distances to normal rows count.")
         return plan
 
+    if isinstance(data.head, ConceptHead):
+        return _on_concepts(data.head, fitting)
+
     classes, typical = data.classes, _typical_rows(data)
     covered = int((data.labels.bincount() >= max(2, typical / 10)).sum())
     head_share = 0.5
@@ -122,6 +131,22 @@ def _on_last_layer(data: Reference, fitting: Reference) -> Plan:
         distances.append((GradPCA(), 0.5))
     plan.add(1 - head_share, *distances)
     plan.add(head_share, *_on_head(data, plan.reasons))
+    return plan
+
+
+def _on_concepts(head: ConceptHead, fitting: Reference) -> Plan:
+    """A general embedding varies in much that is no class, so the names see more than distances."""
+    plan = Plan(leave_classes_out=_maps_classes(fitting), encoder_share=0.25, worth=3.0)
+    plan.reasons.append("The classifier is zero-shot, so the match with the class names leads.")
+    plan.add(0.75, (MaxLogit(), 4), *([(MCM(), 1)] if head.negatives is None else []))
+    plan.add(0.1, (MahalanobisPlusPlus(), 1))
+    if plan.leave_classes_out:
+        plan.add(0.05, (RelativeMahalanobis(normalise=True), 1))
+        if head.classes < _MANY_CLASSES:
+            plan.add(0.1, (KernelProbe(), 1))
+    if head.negatives is not None:
+        plan.unweighed.append((MCM(), _NEGATIVES_SHARE))
+        plan.reasons.append(f"mcm weighs them against {len(head.negatives):,} negative names.")
     return plan
 
 

@@ -87,6 +87,11 @@ def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | N
     require(detector or adapter, "This guard has no detector and no adapter. Fit it with one.")
     models = list(filter(None, (model, model.encoder)))
     for each in models:
+        if "spatial_shapes" in (each.signature or ()):
+            raise UnsoundError(
+                f"{each.title} cuts each image into a grid of its own, which an ONNX graph cannot. "
+                "Choose a checkpoint of a fixed resolution, or use `shiftguard serve`."
+            )
         if isinstance(each.modality, Tokenizer) and each.modality.padding == "none":
             raise UnsoundError(
                 f"{each.title} answers differently when a text is padded, and an ONNX graph pads "
