@@ -4,10 +4,10 @@ import json
 import random
 import statistics
 
-import torch
-from sklearn.metrics import roc_auc_score
+from text_settings import T5, foreign_span, summarisation
 
 import shiftguard as sg
+from shiftguard.core.stats.ranks import auroc
 
 from common import MINILM, by_name, run_parts, show, table
 
@@ -36,7 +36,7 @@ def percent(values):
     return f"{statistics.mean(values):.1f} ({min(values):.0f}-{max(values):.0f})"
 
 
-def behind_once(data, domain, off_topic, seed, fitted_on, whole=False):
+def behind_once(data, domain, off_topic, seed, fitted_on):
     """The catch behind each number of sentences, how often the request is named, false alarms."""
     draw, rows = random.Random(seed), requests(data, domain)
     draw.shuffle(rows)
@@ -46,8 +46,6 @@ def behind_once(data, domain, off_topic, seed, fitted_on, whole=False):
         normal = [joined([next(sentences) for _ in range(1 + at % 5)]) for at in range(500)]
     guard = sg.Guard(MINILM, precision=PRECISION)
     guard.fit(rows[:1000] if fitted_on == "labelled requests" else normal)
-    if whole:
-        guard.detector.sentences = None
     odd, caught = draw.sample(off_topic, ROWS), []
     for count in IN_FRONT:
         texts = [joined([*draw.sample(new, count), x]).strip() for x in odd]
@@ -83,10 +81,6 @@ def dialogues(data, name):
     return rows[: -400 if name == "sgd_travel" else -120]
 
 
-def auroc(normal, odd):
-    return roc_auc_score([0] * len(normal) + [1] * len(odd), torch.cat([normal.score, odd.score]))
-
-
 def first_words(messages, words):
     """A conversation cut after that many words, or None if it has fewer."""
     kept = []
@@ -114,10 +108,28 @@ def conversations(data):
         seen = {x[0]["content"] for x in normal[:400]}
         longer = [x for x in whole if x[0]["content"] not in seen][:100]
         flagged = (x.unknown.float().mean() for x in (*verdicts, guard(turned), guard(longer)))
-        runs.append([auroc(*verdicts), *flagged])
+        runs.append([auroc(*(x.score for x in verdicts)), *flagged])
     header = ["AUROC", "False alarms", "Other domains caught", "One off-topic turn caught"]
     header.append("False alarms on whole dialogues")
     show("Conversations of 60 words", header, [list(map(percent, zip(*runs, strict=True)))])
+
+
+def documents(data):
+    """What judging sentences does to the settings of the text benchmark, on t5-small."""
+    texts, spans = summarisation(data, "report"), foreign_span(data, "report")
+    guard = sg.Guard(T5, prefix=texts.prompt, precision=PRECISION).fit(texts.fitting)
+    needs, detector = guard.fitted.needs(guard.model), guard.detector
+    sets = texts.unknown | {f"{name} span": x for name, x in spans.unknown.items()}
+    signals = [
+        guard.model(guard.model.modality.prepare(x)[0], needs)
+        for x in (texts.normal[:300], *(x[:100] for x in sets.values()))
+    ]
+    rows = []
+    for name in ("With sentences", "Whole texts alone"):
+        normal, *others = map(detector.score, signals)
+        rows.append([name, *(f"{100 * auroc(normal, x):.1f}" for x in others)])
+        detector.sentences = None
+    show("Documents: AUROC", ["", *sets], rows)
 
 
 def responses(data):
@@ -129,18 +141,18 @@ def responses(data):
         for seed in SEEDS:
             own = pairs[300 * seed :][:300]
             guard = sg.Guard(
-                "google-t5/t5-small",
+                T5,
                 detector=detector,
                 prefix="translate English to German: ",
                 precision=PRECISION,
             ).fit(own[:220])
             new = own[220:]
             swapped = [sg.Pair(x.first, new[at - 1].second) for at, x in enumerate(new)]
-            echoed, normal = [sg.Pair(x.first, x.first) for x in new], guard(new)
-            runs.append([auroc(normal, guard(swapped)), auroc(normal, guard(echoed))])
+            echoed, normal = [sg.Pair(x.first, x.first) for x in new], guard(new).score
+            runs.append([auroc(normal, guard(x).score) for x in (swapped, echoed)])
         rows.append([f"`{detector}`", *map(percent, zip(*runs, strict=True))])
     show("Given responses: AUROC", ["", "Another row's response", "Left untranslated"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, by_name(behind, conversations, responses, tuning))
+    run_parts(__doc__, by_name(behind, conversations, documents, responses, tuning))

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import shiftguard as sg
 from shiftguard.models import load_model
-from shiftguard.models.by_sentence import SENTENCE_MARKS, SENTENCES, Sentences
+from shiftguard.models.by_sentence import SENTENCE_FACTS, SENTENCES, Sentences
 
 OFF_TOPIC = sentences(40, seed=5, words=ODD)
 
@@ -37,8 +37,8 @@ def test_each_sentence_has_the_features_that_it_has_alone(window, padding):
         alone = tapped(tapped.modality.prepare([*parts, *rows[1:]])[0]).features
     assert signals.ragged(SENTENCES).lengths.tolist() == [4, 1, 1]
     assert_close(signals.ragged(SENTENCES).values, alone)
-    marks = signals.ragged(SENTENCE_MARKS).values[:4].tolist()
-    assert [rows[0][start:end] for start, end, _ in marks] == parts
+    marks = signals.ragged(SENTENCE_FACTS).values[:4].tolist()
+    assert [rows[0][start:end] for start, end, *_ in marks] == parts
 
 
 def test_the_second_pass_reads_each_token_once_and_short_texts_not_at_all(monkeypatch):
@@ -67,6 +67,19 @@ def test_an_off_topic_sentence_is_found_and_named(guard):
     assert verdict.unknown.all()
     for row, odd, (named,) in zip(rows, OFF_TOPIC, verdict.explanation, strict=True):
         assert named["text"] == odd == row[named["start"] : named["end"]]
+
+
+def test_sentences_without_their_marks_are_judged_in_parts(guard):
+    normal = [x.replace(".", "") for x in texts(40, 6, 1)]
+    assert guard(normal).unknown.float().mean() <= 0.1
+    verdict = guard([f"{x}\n{odd}" for x, odd in zip(normal, OFF_TOPIC, strict=True)])
+    assert verdict.unknown.all()
+    assert all(x["end"] > len(row) for row, (x,) in zip(normal, verdict.explanation, strict=True))
+
+
+def test_marks_that_the_normal_texts_lack_raise_no_alarms():
+    guard = fitted([x.rstrip(".") for x in sentences(300)])
+    assert guard(texts(100, 3, 1)).unknown.float().mean() <= 0.07
 
 
 @pytest.mark.parametrize("counts", [(1,), (6,), (1, 2, 4, 8)])

@@ -78,4 +78,4 @@ def test_texts_without_labels_are_judged_and_explained_by_their_tokens(tmp_path)
 @pytest.mark.parametrize("data", [texts(300), iter(texts(300)[0])], ids=["labelled", "unsized"])
 def test_other_texts_keep_no_token_states(data):
     guard = sg.Guard(text_model("encoder"), preprocess=tokenizer()).fit(data)
-    assert "knn" in shares(guard) and guard.detector.needs(guard.model) == (Sentences(),)
+    assert "knn" in shares(guard) and [*map(type, guard.detector.needs(guard.model))] == [Sentences]

@@ -75,9 +75,10 @@ def told_apart(items: Iterable[Any], columns: Columns, finite: bool) -> Iterator
         if isinstance(item, tuple) and item and _are_texts(item[0]):  # ((query, passage), label)
             item = (list(item[0]), *item[1:])
         elif are_pairs is None and _are_texts(item):
-            # A fitted guard may be reading live data, which must not be waited for.
-            waits = finite or not getattr(columns.modality, "form", None)
-            ahead = [item, *islice(items, _SAMPLE if waits else 0)]
+            # An iterator may be live, so it is read ahead only where one row cannot tell.
+            told = getattr(columns.modality, "form", None) or _expects_pairs(columns)
+            told = told or canonical(item[1]) in map(canonical, columns.classes)
+            ahead = [item, *islice(items, _SAMPLE if finite or not told else 0)]
             are_pairs = _are_pairs([x[1] for x in ahead if _are_texts(x)], columns)
             yield from (_as_pair(x) if are_pairs else x for x in chain(ahead, items))
             return

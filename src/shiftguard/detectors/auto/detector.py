@@ -33,6 +33,7 @@ class AutoDetector(SentenceEnsemble):
     member, or the length of the features, is far outside all that in-distribution rows show gets a
     high score whatever the others say. Outliers raise the score of rows like them, and lower none.
     Images without classes are judged by `patchcore` too, and get the larger of the two scores.
+    A text of several sentences is judged by its oddest one too, with an allowance for their number.
     It sees only the fitting rows, so the conformal guarantee holds whatever it chooses. It has no
     options.
 

@@ -7,8 +7,9 @@ from shiftguard.core import Ragged, Signals
 from shiftguard.detectors.auto.ensemble import Ensemble
 from shiftguard.detectors.auto.sentences import BySentence
 from shiftguard.modalities.text.explanation import WithSentence
+from shiftguard.modalities.text.sentences import Habits
 from shiftguard.models import Need, TappedModel
-from shiftguard.models.by_sentence import SENTENCE_MARKS, SENTENCES, sentence_needs
+from shiftguard.models.by_sentence import SENTENCE_FACTS, SENTENCES, sentence_needs
 from shiftguard.parts import fitted
 
 
@@ -19,7 +20,8 @@ class SentenceEnsemble(Ensemble):
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
         reads = self.sentences or not self.members
-        return (*super().needs(model), *(sentence_needs(model) if reads else ()))
+        habits = Habits(*self.sentences.habits if self.sentences else ())
+        return (*super().needs(model), *(sentence_needs(model, habits) if reads else ()))
 
     def forward(self, signals: Signals) -> Tensor:
         if self.sentences is None or SENTENCES not in signals.extras:
@@ -42,7 +44,7 @@ class SentenceEnsemble(Ensemble):
         """Of a text with several sentences, the oddest is named."""
         if self.sentences is None or SENTENCES not in signals.extras:
             return super().explain(signals)
-        each, marks = self.sentences.each(signals), signals.ragged(SENTENCE_MARKS)
+        each, marks = self.sentences.each(signals), signals.ragged(SENTENCE_FACTS)
         firsts = each.lengths.cumsum(0) - each.lengths
         oddest = torch.stack([x.argmax() for x in each.values.split(each.lengths.tolist())])
         spans = marks.values[firsts + oddest, :2] * (each.lengths > 1)[:, None]

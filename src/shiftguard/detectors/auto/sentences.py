@@ -18,11 +18,15 @@ from shiftguard.calibration.groups import first_occurrences
 from shiftguard.core import Ragged, Reference, Signals
 from shiftguard.core.stats.segments import row_maxima, row_means
 from shiftguard.detectors.mahalanobis import MahalanobisPlusPlus
-from shiftguard.models.by_sentence import SENTENCE_MARKS, SENTENCES
+from shiftguard.modalities.text.sentences import LONGEST
+from shiftguard.models.by_sentence import SENTENCE_FACTS, SENTENCES
 from shiftguard.parts import Part
 
 _MOST_SENTENCES, _FEWEST_SENTENCES, _FEWEST_TEXTS = 20_000, 40, 8
 _FOLDS = 4
+_EXCEPTIONS = 0.05  # the share of sentences that may break a habit
+_EVENING = 0.3  # of τ
+_SHORTEST_PART = 8  # tokens
 _RARE = 0.025  # the share of the normal texts, at either end, whose lengths count as not seen
 _MARGIN = 0.4  # in τ: the sentences get e^−margin of the false alarms, and less with few rows
 
@@ -41,15 +45,17 @@ class LengthScale(Part, tag="length-scale"):
     def of(cls, seen: Tensor, counts: Tensor, scores: Tensor) -> Self:
         """`seen` are the counts of all normal texts. `scores` are of some that were set aside."""
         ends = seen.double().quantile(seen.new_tensor([_RARE, 1 - _RARE], dtype=torch.float64))
-        scale = cls(math.ceil(ends[0]), math.floor(ends[1]))
+        scale = cls(math.ceil(ends[0]), max(math.ceil(ends[0]), math.floor(ends[1])))
         usual = scale.covers(counts)
         if usual.sum() < _FEWEST_TEXTS or len(counts[usual].unique()) < 2:
             return scale
         x, scores = counts[usual].double().rsqrt(), scores[usual].double()
         scale.centre, scale.level, x = float(x.mean()), float(scores.mean()), x - x.mean()
-        scale.slope = _slope(x, scores)
+        scale.slope = _slope(x, scores, 0, float(scores.std()) / scale.centre)
         spread = (scores - scale.level - scale.slope * x).abs()
-        scale.widening = _slope(x, spread / spread.mean().clamp_min(1e-12))
+        # A few rows hardly show the tail. A mean of independent sentences would have a power of 1.
+        power, spread = 0.6 * float(seen.median() > 1), spread / spread.mean().clamp_min(1e-12)
+        scale.widening = _slope(x, spread, power / scale.centre, 0.2 / scale.centre)
         return scale
 
     def covers(self, counts: Tensor) -> Tensor:
@@ -62,11 +68,11 @@ class LengthScale(Part, tag="length-scale"):
         return self.level + (scores - self.level - self.slope * x) * (-self.widening * x).exp()
 
 
-def _slope(x: Tensor, y: Tensor) -> float:
-    """By least squares on a centred x, and shrunk to 0 as far as it may be chance."""
+def _slope(x: Tensor, y: Tensor, expected: float, doubt: float) -> float:
+    """By least squares on a centred x, with a normal prior of that mean and deviation."""
     slope = (x * y).sum() / x.square().sum()
     variance = (y - slope * x).var() / x.square().sum()
-    return float(slope * (1 - variance / slope.square()).nan_to_num(0).clamp_min(0))
+    return float(expected + (slope - expected) * doubt**2 / (doubt**2 + variance + 1e-30))
 
 
 class BySentence(Part, tag="by-sentence"):
@@ -77,6 +83,8 @@ class BySentence(Part, tag="by-sentence"):
     scale: float
     shift: float
     lengths: LengthScale
+    mostly_single: bool  # then the whole text's score is made for one sentence, and suffices
+    habits: tuple[int, int, int | None]  # the fields of `Habits`
 
     @classmethod
     def of(cls, data: Reference, known: Reference, scores: Tensor) -> Self | None:
@@ -89,7 +97,8 @@ class BySentence(Part, tag="by-sentence"):
         if len(text) < _FEWEST_SENTENCES or len(text.unique()) < _FEWEST_TEXTS:
             return None
         # A label describes a sentence only where that is the whole text.
-        labels = data.labels[text] * (counts.median() == 1)
+        mostly_single = bool(counts.median() == 1)
+        labels = data.labels[text] * mostly_single
 
         def fitted_on(chosen: Tensor) -> MahalanobisPlusPlus:
             return MahalanobisPlusPlus().fit(
@@ -116,7 +125,8 @@ class BySentence(Part, tag="by-sentence"):
             return None
         tail, scale = _tail(unseen), spread / own_spread
         margin = (_MARGIN + 3 / math.sqrt(int(usual.sum()))) * tail
-        return cls(fitted_on(text >= 0), tail, scale, level - scale * (own_level + margin), lengths)
+        shift = level - scale * (own_level + margin)
+        return cls(fitted_on(text >= 0), tail, scale, shift, lengths, mostly_single, _habits(data))
 
     def each(self, signals: Signals) -> Ragged:
         sentences = signals.ragged(SENTENCES)
@@ -126,12 +136,17 @@ class BySentence(Part, tag="by-sentence"):
         """The whole text's score counts only at lengths for which it is known what is usual."""
         counts = signals.ragged(SENTENCES).lengths
         usual, evened = self.lengths.covers(counts), self.lengths(whole, counts)
-        if not torch.compiler.is_compiling() and self.lengths.fewest == 1 == int(counts.max()):
+        if not torch.compiler.is_compiling() and self.mostly_single and int(counts.max()) == 1:
             return evened  # type: ignore[no-any-return]
         each = self.each(signals)
-        oddest = row_maxima(each) - self.tail * counts.to(each.values).log()
-        own = (self.shift + self.scale * oddest.maximum(row_means(each))).to(whole)
-        return torch.where(usual, torch.where(counts > 1, evened.maximum(own), evened), own)
+        n, lengths = counts.to(each.values), self.lengths
+        # τ errs on the high side, which would leave the shortest usual texts most of the alarms.
+        evening = _EVENING * (lengths.most / n.clamp(lengths.fewest, lengths.most)).log()
+        oddest = row_maxima(each) - self.tail * n.log()
+        own = oddest.maximum(row_means(each)) - self.tail * evening
+        own = (self.shift + self.scale * own).to(whole)
+        both = torch.where(counts > int(self.mostly_single), evened.maximum(own), evened)
+        return torch.where(usual, both, own)
 
 
 def _scores(distance: MahalanobisPlusPlus, features: Tensor) -> Tensor:
@@ -140,7 +155,7 @@ def _scores(distance: MahalanobisPlusPlus, features: Tensor) -> Tensor:
 
 def _distinct_sentences(data: Reference, counts: Tensor) -> tuple[Tensor, Tensor]:
     """A sample of their features, and each one's row. A system prompt is in it once."""
-    digests = data.map(lambda signals: signals.ragged(SENTENCE_MARKS).values[:, 2]).cpu()
+    digests = data.map(lambda signals: signals.ragged(SENTENCE_FACTS).values[:, 2]).cpu()
     order = torch.randperm(len(digests), generator=torch.Generator().manual_seed(0))
     digests = digests.where(digests > 0, -order)
     chosen = torch.zeros(len(digests), dtype=torch.bool)
@@ -152,6 +167,18 @@ def _distinct_sentences(data: Reference, counts: Tensor) -> tuple[Tensor, Tensor
         own &= values.sum(1).isfinite().cpu()
         features.append(values[own.to(values.device)])
     return torch.cat(features), torch.repeat_interleave(counts)[chosen]
+
+
+def _habits(data: Reference) -> tuple[int, int, int | None]:
+    """They may change only few normal sentences, since the calibration rows are cut already."""
+    sizes, marks = data.map(lambda signals: signals.ragged(SENTENCE_FACTS).values[:, 3:]).cpu().T
+    longest = int(sizes.kthvalue(math.ceil(0.995 * len(sizes))).values) + 2
+    part, marked = max(_SHORTEST_PART, int(sizes.median())), float((marks >= 0).float().mean())
+    if not part <= longest < 0.75 * LONGEST:
+        longest = part = LONGEST
+    if marked > 1 - _EXCEPTIONS:
+        return longest, part, int(marks.mode().values)
+    return longest, part, -1 if marked < _EXCEPTIONS else None
 
 
 def _upper_half(scores: Tensor) -> tuple[float, float]:

@@ -37,7 +37,7 @@ class Markers:
         added = spec["added_tokens"]
         for token in added:
             tag = re.fullmatch(r"<.+>|\[.+\]", token["content"])
-            token["special"] |= bool(tag) and token["content"] in template
+            token["special"] |= bool(template and tag and (tag[0] in template or "<|" in tag[0]))
         self.ids = {token["content"]: token["id"] for token in added if token["special"]}
         longest_first = sorted(self.ids, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -26,6 +26,15 @@ _KINDS = {
 }
 
 
+@dataclass(frozen=True)
+class Habits:
+    """How the normal sentences are written. Those that are cut from a text are made like them."""
+
+    longest: int = LONGEST  # more tokens are taken for several sentences that lack their marks
+    part: int = LONGEST  # which are cut into parts of about that many tokens
+    mark: int | None = None  # the token that ends one without a mark, or −1 to take marks off
+
+
 class Cut(NamedTuple):
     """The sentences of a batch, row after row. A row without any counts as one."""
 
@@ -60,12 +69,22 @@ class Splitter:
     opening: list[int]  # with the prefix
     closing: list[int]
     pad_id: int
+    habits: Habits = Habits()
+
+    @property
+    def longest(self) -> int:
+        return int(min(self.habits.longest, self.frame.room))
+
+    def marks(self, last: Tensor) -> Tensor:
+        """Of sentences' last tokens, those that are marks, and −1 for the others."""
+        kinds = self.kinds.to(last.device)
+        return torch.where(kinds[:, 1].long()[last.clamp(0, len(kinds) - 1)] > 0, last, -1)
 
     def has_single_ones(self, inputs: Inputs) -> bool:
         """A quick test, which most batches of short texts pass: no row can be cut."""
         ids, frame = inputs.main, self.frame
         repeated = frame.before + frame.after
-        if len(ids) > len(inputs) or ids.shape[1] > min(LONGEST, frame.room) + repeated:
+        if len(ids) > len(inputs) or ids.shape[1] > self.longest + repeated:
             return False
         mask = torch.ones_like(ids) if inputs.mask is None else inputs.mask
         place, kinds = mask.cumsum(1), self.kinds.to(ids.device)
@@ -88,14 +107,14 @@ class Splitter:
 
         starts = _starts(kinds, kinds[:, -1].maximum(1 - inner)) | _changes(row)
         sentence, first, size = _runs(starts)
-        longest = min(LONGEST, self.frame.room)
-        parts = (size + longest - 1) // longest
+        step = min(self.habits.part, self.longest)
+        parts = torch.where(size > self.longest, (size + step - 1) // step, 1)
         part = (_places(row) - first[sentence]) * parts[sentence] // size[sentence]
         sentence, first, size = _runs(starts | _changes(part))
 
         row_of, zeros = row[first], torch.zeros_like(windows)
         words = torch.zeros_like(size).scatter_add(0, sentence, kinds[:, 0])
-        real = words >= min(_FEWEST_WORDS, longest)
+        real = words >= min(_FEWEST_WORDS, step)
         counts = zeros.scatter_add(0, row_of, real.long())
         alone = (counts[row_of] == 0) & _changes(row_of)
         whole = alone | (size == zeros.scatter_add(0, row, inner)[row_of])
@@ -103,9 +122,12 @@ class Splitter:
         row_of, first, size, whole = (x[kept] for x in (row_of, first, size, whole))
         return Cut(counts.clamp_min(1), row_of, first, size, whole, ids, own)
 
-    def as_texts(self, ids: Tensor, first: Tensor, size: Tensor, types: bool) -> Inputs:
+    def as_texts(self, ids: Tensor, first: Tensor, size: Tensor, like: Inputs) -> Inputs:
         """Runs of `ids`, each framed as the tokenizer frames a text."""
-        before, after = len(self.opening), len(self.closing)
+        before, after, mark = len(self.opening), len(self.closing), self.habits.mark
+        marked, given = (self.marks(ids[first + size - 1]) >= 0).long(), size[:, None]
+        if mark is not None:
+            size = (size - marked if mark < 0 else size + 1 - marked).clamp(1, self.frame.room)
         width: Any = (size.max() + before + after).clamp_min(2).item()
         torch._check(width >= 2)
         torch._check(width <= self.frame.size)
@@ -115,10 +137,15 @@ class Splitter:
         frame = ids.new_tensor([*self.opening, *self.closing, self.pad_id])
         framing = torch.where(mask, torch.where(own < 0, place, place - size), before + after)
         tokens = ids[(first[:, None] + own).clamp_min(0).clamp_max(ids.shape[0] - 1)]
+        tokens = tokens if mark is None else torch.where(own < given, tokens, mark)
         inside = (own >= 0) & (own < size)
         tokens = torch.where(inside, tokens, frame[framing.clamp(0, before + after)])
-        kwargs = {"input_ids": tokens, "attention_mask": mask.long()}
-        kwargs |= {"token_type_ids": torch.zeros_like(tokens)} if types else {}
+        kwargs = {
+            "input_ids": tokens,
+            "attention_mask": mask.to(ids if like.mask is None else like.mask),
+        }
+        if "token_type_ids" in like.kwargs:
+            kwargs["token_type_ids"] = torch.zeros_like(tokens)
         # With `windows`, the guard runs those of like length together.
         windows = (
             None if torch.compiler.is_compiling() else torch.ones(len(first), dtype=torch.long)
