@@ -1,7 +1,7 @@
 """The features of each sentence, which is run through the model as a text of its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Sentences(BatchNeed):
         assert isinstance(tokenizer, Tokenizer)
         if tokenizer.form == "pair" and reader.pooling is None:  # its head judges two texts
             return {}
-        splitter = replace(tokenizer.splitter, habits=self.habits)
+        splitter = tokenizer.splitter(self.habits)
         traced = torch.compiler.is_compiling()
         if inputs.main.is_floating_point():  # embeddings, in place of token ids
             return {}
@@ -81,8 +81,8 @@ def _facts_of_rows(splitter: Splitter, inputs: Inputs) -> Tensor:
 
 def _facts(splitter: Splitter, cut: Cut, inputs: Inputs) -> Tensor:
     """A row that is one sentence has no span and no digest."""
-    if torch.compiler.is_compiling():  # they serve `fit` and the explanations
-        return cut.first.new_zeros(cut.first.shape[0], 5)
+    if torch.compiler.is_compiling():  # the others serve `fit` and the explanations
+        return F.pad(cut.size[:, None], (3, 1))
     sums = F.pad((cut.ids.long() + 1).square().mul(2654435761).remainder(2**31).cumsum(0), (1, 0))
     digests, spans = sums[cut.first + cut.size] - sums[cut.first], torch.zeros_like(cut.first)
     starts = ends = spans

@@ -69,7 +69,7 @@ class Splitter:
     opening: list[int]  # with the prefix
     closing: list[int]
     pad_id: int
-    habits: Habits = Habits()
+    habits: Habits
 
     @property
     def longest(self) -> int:

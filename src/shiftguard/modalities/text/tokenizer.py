@@ -16,7 +16,7 @@ from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities.base import is_ready
 from shiftguard.modalities.text.chat import Chat
 from shiftguard.modalities.text.rows import Conversation, Form, Pair, Turn, form_of, has_response
-from shiftguard.modalities.text.sentences import Splitter, token_kinds
+from shiftguard.modalities.text.sentences import Habits, Splitter, token_kinds
 from shiftguard.modalities.text.texts import MAX_CHARACTERS, TextFunction, Texts
 from shiftguard.modalities.text.windows import Frame, Padding, by_length
 
@@ -105,9 +105,8 @@ class Tokenizer(Texts, tag="tokenizer"):
         ids: list[int] = self.backend.encode(self.prefix.rstrip(" ")).ids
         return ids[: self.frame.before]
 
-    @property
-    def splitter(self) -> Splitter:
-        return Splitter(self._kinds, self.frame, self._opening, self._closing, self.pad_id)
+    def splitter(self, habits: Habits) -> Splitter:
+        return Splitter(self._kinds, self.frame, self._opening, self._closing, self.pad_id, habits)
 
     @cached_property
     def pair_separator(self) -> tuple[int, int]:
