@@ -18,6 +18,7 @@ nav:
       - Images: images.md
       - Zero-shot classifiers: zero-shot.md
       - Text: text.md
+      - Chat and pairs: chat.md
       - Models: models.md
       - Data: data.md
       - The guarantee: guarantee.md
@@ -42,6 +43,7 @@ nav:
       - Detection: benchmarks/detection.md
       - Zero-shot: benchmarks/zero-shot.md
       - Text: benchmarks/text.md
+      - Chat and pairs: benchmarks/chat.md
       - Adapters: benchmarks/adaptation.md
       - Safety and drift: benchmarks/safety.md
       - Review and update: benchmarks/loop.md
