@@ -9,10 +9,12 @@ plus τ·log n no more often than one sentence passes that level, whatever n is.
 """
 
 import math
+import warnings
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shiftguard.calibration.groups import first_occurrences
 from shiftguard.core import Ragged, Reference, Signals
@@ -25,6 +27,7 @@ from shiftguard.parts import Part
 
 _MOST_SENTENCES, _FEWEST_SENTENCES, _FEWEST_TEXTS = 20_000, 40, 8
 _FOLDS = 4
+_MOST_CLUSTERS, _SENTENCES_FOR_A_CLUSTER = 100, 25
 _EXCEPTIONS = 0.05  # the share of sentences that may break a habit
 _EVENING = 0.3  # of τ
 _SHORTEST_PART = 8  # tokens
@@ -59,14 +62,9 @@ class BySentence(Part, tag="by-sentence"):
         fold = torch.where(aside, 0, 1 + data.shuffled(1) % (_FOLDS - 1))[text]
         if len(text) < _FEWEST_SENTENCES or len(fold.unique()) < _FOLDS:
             return None
-        labels = data.labels[text] * single  # which describe a sentence only if it is the text
-
-        def fitted_on(rows: Tensor) -> MahalanobisPlusPlus:
-            return MahalanobisPlusPlus().fit(Reference.of(Signals(features[rows]), labels[rows]))
-
         unseen = torch.zeros(len(text))
         for part in (fold == x for x in range(_FOLDS)):
-            unseen[part] = _scores(fitted_on(~part), features[part]).to(unseen)
+            unseen[part] = _scores(_distance(features[~part]), features[part]).to(unseen)
         by_size = LengthScale.of(sizes, sizes, unseen, 0)
         unseen = by_size(unseen, sizes)
 
@@ -82,7 +80,7 @@ class BySentence(Part, tag="by-sentence"):
             return None
         tail, scale = _tail(unseen), spread / own_spread
         shift = level - scale * (own_level + (_MARGIN + 3 / math.sqrt(len(whole))) * tail)
-        distance, usual_counts = fitted_on(text >= 0), usual_range(counts)
+        distance, usual_counts = _distance(features), usual_range(counts)
         return cls(
             distance, by_size, tail, scale, shift, usual_counts, lengths, single, _habits(data)
         )
@@ -107,6 +105,17 @@ class BySentence(Part, tag="by-sentence"):
         own = (self.shift + self.scale * own).to(whole)
         both = torch.where(counts > int(self.mostly_single), evened.maximum(own), evened)
         return torch.where(self.lengths.covers(length, slack), both, own)
+
+
+def _distance(features: Tensor) -> MahalanobisPlusPlus:
+    """To the nearest of some clusters, since the sentences of one application have many topics."""
+    from sklearn.cluster import KMeans
+
+    count = max(1, min(_MOST_CLUSTERS, len(features) // _SENTENCES_FOR_A_CLUSTER))
+    means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # of fewer distinct points than clusters
+        labels = torch.tensor(means.fit_predict(F.normalize(features).cpu().numpy())).long()
+    return MahalanobisPlusPlus().fit(Reference.of(Signals(features), labels))
 
 
 def _scores(distance: MahalanobisPlusPlus, features: Tensor) -> Tensor:
