@@ -85,11 +85,14 @@ def test_texts_with_labels_are_still_read_so():
             assert (list(batch.items), list(batch.labels)) == (texts, labels)
     assert read([("card", "one with a long name")], ["one with a long name"]).items == ("card",)
     assert all(isinstance(x, sg.Pair) for x in read(pairs(20)).items)
+    assert all(isinstance(x, sg.Pair) for x in read(pairs(2) * 10).items)
 
 
 def test_tuples_that_may_be_either_are_refused():
     with pytest.raises(sg.ShiftguardError, match="may be a label or the second text"):
         read([("card", "bank loan"), ("fee", "cash bill")])
+    with pytest.raises(sg.ShiftguardError, match="may be a label or the second text"):
+        read([(x, "this is about loans") for x in sentences(9)], ["entailment", "neutral"])
     guard = sg.Guard(model(), preprocess=tokenizer(), detector="knn").fit(sentences(100))
     with pytest.raises(sg.ShiftguardError, match="the guard takes single texts"):
         guard(pairs(2))

@@ -15,6 +15,7 @@ from shiftguard.modalities.text.rows import Pair, is_message, pair_of
 _SAMPLE = 512
 _NAME_WORDS, _NAME_CHARACTERS = 3, 48  # what passes for a class name that is seen once
 _REPEATED_WORDS = 12
+_FEW = 200  # distinct words that may be classes, though most are seen once
 
 
 def is_conversation(data: Any) -> bool:
@@ -112,11 +113,13 @@ def _are_pairs(seconds: Sequence[str], columns: Columns) -> bool:
     repeated = 2 * len(distinct) <= len(seconds)
     if _expects_pairs(columns):
         return not (names and repeated and len(distinct) <= 2)  # a classifier with one logit
-    if (names and (form or repeated or max(words) == 1)) or (
-        repeated and max(words) <= _REPEATED_WORDS
-    ):
+    prose = median(words) > _REPEATED_WORDS or all(x.rstrip()[-1:] in ".?!" for x in distinct)
+    if names and not prose and (form or repeated or (max(words) == 1 and len(distinct) < _FEW)):
         return False
-    if not repeated and not names and median(words) > _NAME_WORDS and form is None:
+    foreign = bool(columns.classes) and len(unknown) == len(distinct)
+    if repeated and max(words) <= _REPEATED_WORDS and not (prose or foreign):
+        return False
+    if form is None and median(words) > _NAME_WORDS and (prose or not repeated):
         return True
     raise ShiftguardError(
         f"In these tuples, {max(distinct, key=len)!r:.60} may be a label or the second text of a "
