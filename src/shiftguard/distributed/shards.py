@@ -21,7 +21,8 @@ Shard = dict[str, Any]  # the result for one batch: tensors and JSON values
 def to_bytes(shard: Shard) -> bytes:
     tensors = {k: x for k, x in shard.items() if torch.is_tensor(x)}
     tensors = {k: x.to("cpu", copy=True).contiguous() for k, x in tensors.items()}
-    notes = json.dumps({k: x for k, x in shard.items() if k not in tensors}).encode()
+    # The notes name the tensors too, since safetensors forgets their order.
+    notes = json.dumps({k: None if k in tensors else x for k, x in shard.items()}).encode()
     return safetensors.torch.save(tensors | {"notes": torch.tensor(np.frombuffer(notes, np.uint8))})
 
 
