@@ -55,6 +55,8 @@ def test_a_graph_judges_conversations_and_their_sentences(tmp_path):
         )
         found = scores(rendered, add_special_tokens=False)
         np.testing.assert_allclose(found, guard(rows).score, rtol=2e-3, atol=2e-3)
+    beside_empty = scores(["", *rendered], add_special_tokens=False)
+    np.testing.assert_allclose(beside_empty, [np.inf, *found], rtol=2e-3, atol=2e-3)
 
 
 def test_a_graph_judges_long_pairs(tmp_path):

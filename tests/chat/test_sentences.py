@@ -100,6 +100,12 @@ def test_short_texts_keep_their_scores_and_a_classifier_its_logits():
     assert torch.equal(guard(rows).score[:5], verdict.score[:5])
 
 
+def test_a_score_does_not_depend_on_the_batch():
+    guard = fitted([x for count in (1, 2, 3) for x in texts(80, count, seed=count)])
+    rows = ["card", "card fee.", "fee. bank. card.", *sentences(1, 7), *texts(1, 3, 8)]
+    assert_close(torch.cat([guard([x]).score for x in rows]), guard(rows).score, atol=1e-3, rtol=0)
+
+
 def test_the_turn_is_named_behind_a_long_system_prompt():
     system = {"role": "system", "content": " ".join(sentences(6, seed=9))}
     guard = fitted([[system, *row] for row in chats(200, turns=4)])

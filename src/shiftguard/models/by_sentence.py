@@ -75,7 +75,7 @@ def _facts_of_rows(splitter: Splitter, inputs: Inputs) -> Tensor:
     ids, frame = inputs.main, splitter.frame
     place = (torch.ones_like(ids) if inputs.mask is None else inputs.mask).cumsum(1)
     last = (place < place[:, -1:] - frame.after).sum(1, keepdim=True)
-    sizes = place[:, -1:] - frame.before - frame.after
+    sizes = (place[:, -1:] - frame.before - frame.after).clamp_min(1)
     return F.pad(torch.cat([sizes, splitter.marks(ids.gather(1, last))], 1), (3, 0))
 
 

@@ -99,8 +99,9 @@ class Splitter:
         windows, place = windows.to(main.device), mask.cumsum(1)
         owner, last = Ragged(mask, windows).row, mask.sum(1, keepdim=True) - self.frame.after
         inner = (mask > 0) & (place > self.frame.before) & (place <= last)
-        # A row's first token is always kept, if only as a marker, so that no row is empty.
-        own = inner | ((place == 1) & (mask > 0) & _changes(owner)[:, None])
+        # A row's first place is always kept, if only as a marker, so that no row is empty.
+        opening = torch.arange(mask.shape[1], device=mask.device) == 0
+        own = inner | (opening & _changes(owner)[:, None])
         ids, row, inner = main[own], owner[:, None].expand_as(own)[own], inner.long()[own]
         kinds = self.kinds.to(ids.device)[ids.clamp_max(len(self.kinds) - 1)].long()
         kinds = kinds * inner[:, None]
@@ -117,7 +118,9 @@ class Splitter:
         real = words >= min(_FEWEST_WORDS, step)
         counts = zeros.scatter_add(0, row_of, real.long())
         alone = (counts[row_of] == 0) & _changes(row_of)
-        whole = alone | (size == zeros.scatter_add(0, row, inner)[row_of])
+        tokens = zeros.scatter_add(0, row, inner)[row_of]
+        first = first + (alone & (tokens > 0)).long() * (1 - inner[first])
+        whole, size = alone | (size == tokens), torch.where(alone, tokens.clamp_min(1), size)
         kept = (real | alone).nonzero()[:, 0]
         row_of, first, size, whole = (x[kept] for x in (row_of, first, size, whole))
         return Cut(counts.clamp_min(1), row_of, first, size, whole, ids, own)
