@@ -113,3 +113,15 @@ def test_from_the_command_line_to_a_report_and_an_update(tmp_path, monkeypatch):
 
     run("fit model normal.jsonl -o output --detector perplexity(side=output)")
     assert "does not end with one" in sg.load("output")(off_topic(1)).error[0]
+
+
+def test_the_commands_take_pairs_under_other_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model("classifier").save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    pd.DataFrame(pairs(100), columns=["query", "passage"]).to_csv("pairs.csv", index=False)
+    named = "pairs.csv --input-column query --pair-column passage -o"
+    for line in (f"fit model {named} guard", f"check guard {named} verdicts.csv"):
+        assert CliRunner().invoke(app, line.split()).exit_code == 0
+    expected = sg.load("guard")(pairs(100)).score.numpy()
+    np.testing.assert_allclose(pd.read_csv("verdicts.csv")["score"], expected, atol=1e-4)

@@ -28,6 +28,7 @@ def check(
     encoder: options.OwnEncoder = None,
     device: options.Device = None,
     input_column: options.InputColumn = None,
+    pair_column: options.PairColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
     group_column: options.GroupColumn = None,

@@ -38,6 +38,7 @@ def compare(
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     input_column: options.InputColumn = None,
+    pair_column: options.PairColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
     group_column: options.GroupColumn = None,
@@ -58,6 +59,7 @@ def compare(
     options.require_apart(output, [held_out, known, train, outliers, *unknown])
     read = options.Reader(
         input_column=input_column,
+        pair_column=pair_column,
         label_column=label_column,
         labels=labels,
         group_column=group_column,

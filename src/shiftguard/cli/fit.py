@@ -32,6 +32,7 @@ def fit(
         bool, Option("--fast-decoding", help="Decode large JPEGs at a reduced size.")
     ] = False,
     input_column: options.InputColumn = None,
+    pair_column: options.PairColumn = None,
     label_column: options.LabelColumn = None,
     labels: options.UseLabels = True,
     group_column: options.GroupColumn = None,

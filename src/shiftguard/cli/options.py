@@ -49,6 +49,7 @@ Certainty = Annotated[float, Option(help="The probability that this share holds.
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU if any.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Rows at a time.")]
 InputColumn = Annotated[str | None, Option(help="Instead of 'text', 'messages' or 'image'.")]
+PairColumn = Annotated[str | None, Option(help="Instead of 'text_pair'.")]
 LabelColumn = Annotated[str | None, Option(help="Instead of 'label_name' and 'label'.")]
 UseLabels = Annotated[bool, Option(help="Whether subfolders and label columns are classes.")]
 GroupColumn = Annotated[
@@ -111,6 +112,7 @@ class Reader:
     """The options for reading data, named as in `Data`."""
 
     input_column: str | None
+    pair_column: str | None = None
     label_column: str | None
     labels: bool = True
     group_column: str | None

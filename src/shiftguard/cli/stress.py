@@ -59,6 +59,7 @@ def stress(
     device: options.Device = None,
     batch_size: options.BatchSize = 64,
     input_column: options.InputColumn = None,
+    pair_column: options.PairColumn = None,
     label_column: options.LabelColumn = None,
     group_column: options.GroupColumn = None,
     groups: options.UseGroups = True,
@@ -79,6 +80,7 @@ def stress(
     options.require_apart(output, [data, held_out, unknown, *(shifted or ())])
     read = options.Reader(
         input_column=input_column,
+        pair_column=pair_column,
         label_column=label_column,
         group_column=group_column,
         groups=groups,

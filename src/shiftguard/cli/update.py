@@ -18,6 +18,7 @@ def update(
     encoder: options.OwnEncoder = None,
     device: options.Device = None,
     input_column: options.InputColumn = None,
+    pair_column: options.PairColumn = None,
     label_column: Annotated[
         str | None, Option(help="Instead of 'review' in verdicts, or 'label' in other tables.")
     ] = None,

@@ -1,6 +1,7 @@
 """Finding the inputs of a table of verdicts."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def inputs_of(records: list[Record], options: Data, modality: Modality, is_file:
     # A verdict's text only shows a pair or a conversation, whose parts it cannot give back.
     form = getattr(modality, "form", None)
     if form in _PARTS and not any(_PARTS[form] in record for record in records):
-        texts = [cell(record, own) for record in records]
+        texts = [cell(record, "text") for record in records]
         if all(form_of(text) == form for text in texts):
             return texts
         own = _PARTS[form].replace(" ", "_")
@@ -83,6 +84,7 @@ def inputs_of(records: list[Record], options: Data, modality: Modality, is_file:
     found = {}
     for table in {table for table, _ in in_tables}:
         data = Data(located(table), input_column=options.input_column, labels=False)
+        data = replace(data, pair_column=options.pair_column)
         for row in (row for x in open_data(data, modality).batches(256) for row in x.rows()):
             if (place := (table, row.source.rpartition(":")[2])) in in_tables:
                 found[place] = row.item

@@ -95,5 +95,5 @@ def next_steps(findings: Findings, tally: Tally, given: Invocation | None) -> li
         write = given.line("check", given.data, "-o", verdicts, *given.reading)
         steps.append(Step("Write the verdicts to a file.", write))
     text = f"Review flagged rows in {verdicts.name}. {HOW_TO_REVIEW} Then teach the guard."
-    column = (word for word in given.reading if word.startswith("--input-column"))
+    column = (word for word in given.reading if word.startswith(("--input-c", "--pair-c")))
     return [*steps, Step(text, given.line("update", verdicts, *column))]
