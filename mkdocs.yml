@@ -17,6 +17,7 @@ nav:
   - Manual:
       - Images: images.md
       - Zero-shot classifiers: zero-shot.md
+      - Visual inspection: inspection.md
       - Text: text.md
       - Chat and pairs: chat.md
       - Models: models.md
@@ -46,6 +47,7 @@ nav:
       - Chat and pairs: benchmarks/chat.md
       - Adapters: benchmarks/adaptation.md
       - Safety and drift: benchmarks/safety.md
+      - Visual inspection: benchmarks/inspection.md
       - Review and update: benchmarks/loop.md
       - The papers: benchmarks/papers.md
       - Speed: benchmarks/speed.md

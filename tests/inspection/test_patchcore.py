@@ -22,7 +22,7 @@ def patches(rows, seed=0, width=6):
 
 def test_with_every_patch_kept_it_is_the_nearest_distance():
     normal, new = patches(10), patches(5, seed=1)
-    detector = PatchCore(bank="coreset", top=2).fit(Reference.of(normal))
+    detector = PatchCore(bank="coreset", top=2, by_place=False).fit(Reference.of(normal))
     expected = torch.cdist(new.dense(KEY).flatten(1, 2), normal.dense(KEY).view(1, -1, 6)).amin(2)
     torch.testing.assert_close(detector.heatmap(new), expected.view(5, 3, 4), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(detector(new), expected.topk(2).values.mean(1), atol=1e-4, rtol=1e-4)
@@ -32,15 +32,31 @@ def test_a_sampled_patch_counts_less_the_lonelier_it_is():
     normal, new = patches(10), patches(5, seed=1)
     kept = normal.dense(KEY).flatten(0, 2)
     lonely = torch.cdist(kept, kept).square().topk(32, largest=False).values.mean(1)
-    expected = (torch.cdist(new.dense(KEY).flatten(0, 2), kept).square() + lonely).amin(1).sqrt()
-    found = PatchCore(bank="sample").fit(Reference.of(normal)).heatmap(new)
+    expected = (
+        (torch.cdist(new.dense(KEY).flatten(0, 2), kept).square() + lonely / 2).amin(1).sqrt()
+    )
+    found = PatchCore(bank="sample", by_place=False).fit(Reference.of(normal)).heatmap(new)
     torch.testing.assert_close(found.flatten(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_each_place_is_judged_against_the_other_images_there():
+    normal, new = patches(10), patches(5, seed=1)
+    images = normal.dense(KEY).flatten(1, 2)
+    others = [images[torch.arange(10) != row].flatten(0, 1) for row in range(10)]
+    usual = torch.stack([torch.cdist(x, y).amin(1) for x, y in zip(images, others, strict=True)])
+    plain, placed = (
+        PatchCore(bank="coreset", by_place=x).fit(Reference.of(normal)).heatmap(new)
+        for x in (False, True)
+    )
+    most = usual.std(0).median()
+    expected = plain - (usual.mean(0) - usual.mean()).clamp(-most, most).view(3, 4)
+    torch.testing.assert_close(placed, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_coreset_keeps_a_rare_patch():
     normal = patches(50)
     normal.dense(KEY)[7, 1, 2] = 9
-    detector = PatchCore(bank="coreset", bank_size=8).fit(Reference.of(normal))
+    detector = PatchCore(bank="coreset", bank_size=8, by_place=False).fit(Reference.of(normal))
     assert len(detector.memory.patches) == 8
     assert detector.heatmap(normal)[7, 1, 2] < 0.05
 
@@ -50,13 +66,12 @@ def test_a_defect_off_the_normal_axes_counts_in_full():
     normal.dense(KEY)[..., 100:] = 0
     new.dense(KEY)[...] = normal.dense(KEY)[:1]
     new.dense(KEY)[0, 1, 1, 100:] = 1
-    heatmap = PatchCore(bank="coreset").fit(Reference.of(normal)).heatmap(new)
+    heatmap = PatchCore(bank="coreset", by_place=False).fit(Reference.of(normal)).heatmap(new)
     assert float(heatmap[0, 1, 1]) == pytest.approx(200**0.5, rel=1e-3)
 
 
-def test_the_patches_in_memory_do_not_grow_with_the_rows(monkeypatch):
-    monkeypatch.setattr(bank, "_ROWS", 64)
-    sizes = {len(bank._drawn(Reference.of(patches(rows)), KEY, 128)) for rows in (100, 3000)}
+def test_the_patches_in_memory_do_not_grow_with_the_rows():
+    sizes = {len(bank._drawn(Reference.of(patches(rows)), KEY, 128)[0]) for rows in (100, 3000)}
     assert sizes == {128}
 
 

@@ -137,3 +137,25 @@ def test_a_corruption_reaches_the_tiles():
     row = modality.mapped(part(0, (192, 96)), lambda x: x + 1)
     clean, shifted = (modality.prepare([x])[0] for x in (part(0, (192, 96)), row))
     torch.testing.assert_close(shifted.tiles, clean.tiles + 1)
+
+
+def test_data_that_has_a_length_and_can_be_read_once_loses_no_row():
+    class Once:
+        rows = iter(parts(100))
+
+        def __len__(self):
+            return 100
+
+        def __iter__(self):
+            return self.rows
+
+    rows = unfitted().fit(Once()).fitted.rows
+    assert rows.fitting + rows.calibration == 100
+
+
+def test_a_preprocessing_that_takes_one_size_is_left_alone():
+    def strict(image):
+        return transforms.functional.to_tensor(image).reshape(3, 256, 256)
+
+    verdict = guard(size=(256, 256), preprocess=strict)([part(100, (256, 256), (0.95, 0.1))])
+    assert peak(verdict.heatmap[0]) == pytest.approx((0.95, 0.1), abs=0.06)

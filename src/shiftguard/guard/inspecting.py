@@ -1,24 +1,20 @@
 """Whether a fit judges the patches of images, and how it then sees all of each image."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice, tee
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from shiftguard.core import Inputs
 from shiftguard.core.reference import Classless
 from shiftguard.data import Batch, Source
-from shiftguard.data.labels import Labels
 from shiftguard.errors import UnsoundError
+from shiftguard.guard.look_ahead import LookAhead
 from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import extremes, upright_size
 from shiftguard.modalities.image.values import ValueRange
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.patches import Patches, WholeImageNeed
 
-_SAMPLE = 32
-_SCANNED, _BUFFERED = 2048, 256  # rows: of data without labels, and of an iterator
 _GENERAL_CLASSES = 1000  # such a classifier is also used as a backbone, for any images
 _COLOURFUL = 0.08  # of the pixels' spread; photos of many things give about 0.2
 _ENLARGED = 4  # times, for a thumbnail
@@ -41,28 +37,29 @@ def inspect(
 ) -> Inspection:
     """Looks ahead at the normal data. Of the `wishes`, it decides on that for patches."""
     needs = [*needs, *(x for x in wishes if isinstance(x, Patches))]
-    size = max(batch_size, model.modality.batch_size)
     if isinstance(model.modality, Images) and model.modality.view:
         model = _with_modality(model, model.modality.with_view(None))
     others = [x for x in needs if not (isinstance(x, Patches) and x.wished)]
     if not any(isinstance(x, WholeImageNeed) for x in needs):
         return Inspection(model, list(sources), others)
-    forks = [_forked(source, size) if source else (None, iter(())) for source in sources]
-    sources, batches = [x for x, _ in forks], chain.from_iterable(x for _, x in forks)
+    ahead = LookAhead(sources, max(batch_size, model.modality.batch_size))
+    unchanged = Inspection(model, ahead.sources, others)
 
-    for first in batches:
+    for first in ahead.batches:
         modality = _for_peeking(model.modality, first)
         if (inputs := modality.prepare(first.items)[0]) is not None:
             break
     else:
-        return Inspection(model, sources, others)  # `fit` says why no row is usable
+        return unchanged  # `fit` says why no row is usable
     model.trace(inputs)
     wished = len(others) < len(needs) and inputs.are_images and _may_lack_classes(model, inputs)
     required = any(isinstance(x, WholeImageNeed) for x in others)
     if not (wished or required):
-        return Inspection(model, sources, others)
+        return unchanged
 
-    items, labelled = _scanned(chain([first], batches), sources[0])
+    items, labelled = ahead.scan(first)
+    if labelled and not required:
+        return unchanged
     sizes = [x for item in items if modality.needs_decoding(item) and (x := upright_size(item))]
     settled = [x.settled(model) if isinstance(x, WholeImageNeed) else x for x in others]
     kind: Classless | None = None
@@ -75,24 +72,16 @@ def inspect(
             view = model.modality.whole_view(sizes, keep_own=model.logit_task is not None)
             model = _with_modality(model, model.modality.with_view(view))
     except UnsoundError:
-        if required:
+        if any(isinstance(x, Patches) for x in others):
             raise
-        return Inspection(model, sources, others)
-    return Inspection(model, sources, list(dict.fromkeys(settled)), kind)
+        return unchanged
+    return Inspection(model, ahead.sources, list(dict.fromkeys(settled)), kind)
 
 
 def _with_modality(model: TappedModel, modality: Modality) -> TappedModel:
     model = copy.copy(model)
     model.modality = modality
     return model
-
-
-def _forked(source: Source, size: int) -> tuple[Source, Iterator[Batch]]:
-    """The source, whole, and its batches. An iterator's are kept until they are read again."""
-    if source.size is not None:
-        return source, (batch for _ in range(1) for batch in source.batches(size))
-    kept, ahead = tee(source.batches(size))
-    return replace(source, batches=lambda _: kept), islice(ahead, -(-_BUFFERED // size))
 
 
 def _for_peeking(modality: Modality, batch: Batch) -> Modality:
@@ -120,19 +109,3 @@ def _kind(inputs: Inputs, sizes: Sequence[tuple[int, int]] = ()) -> Classless:
     colourful = colours.var(0, correction=0).mean().sqrt() > _COLOURFUL * pixels.std()
     tiny = sizes and max(map(max, sizes)) * _ENLARGED <= max(pixels.shape[2:])
     return "varied" if colourful or tiny else "alike"
-
-
-def _scanned(batches: Iterator[Batch], first: Source | None) -> tuple[list[Any], bool]:
-    """Evenly spaced rows, and whether there are labels of several classes."""
-    items: list[Any] = []
-    labels, rows = Labels(), 0
-    step = max(1, min(_SCANNED, (first and first.size) or 0) // _SAMPLE)
-    for batch in batches:
-        items += map(batch.item, range(-rows % step, len(batch), step)[: 2 * _SAMPLE - len(items)])
-        rows += len(batch)
-        labels.extend(batch, range(len(batch)))
-        labels.codes.clear()
-        classes = len(labels.distinct.keys() - {None})
-        if classes > 1 or (not classes and rows >= _SCANNED):
-            break
-    return items, classes > 1

@@ -27,6 +27,7 @@ from shiftguard.detectors.msp import MSP
 from shiftguard.detectors.react import ReAct
 from shiftguard.detectors.scale import Scale
 from shiftguard.detectors.vim import ViM
+from shiftguard.models.patches import places_of
 
 Weighted = list[tuple[Detector, float]]
 
@@ -83,7 +84,7 @@ def _on_last_layer(data: Reference, fitting: Reference) -> Plan:
     plan = Plan()
     distances: Weighted = [(MahalanobisPlusPlus(), 2), (KNN(bank_size=_BANK), 1)]
     logits = data.first.logits
-    if logits is None and APOOD().source.key in data.first.extras and len(fitting) >= _TEXTS:
+    if logits is None and _has_words(data) and len(fitting) >= _TEXTS:
         plan.add(1, (APOOD(), 2), (Mahalanobis(), 1))
         plan.reasons.append("The texts have no classes, so their tokens are judged too.")
         return plan
@@ -148,6 +149,12 @@ def _on_concepts(head: ConceptHead, fitting: Reference) -> Plan:
         plan.unweighed.append((MCM(), _NEGATIVES_SHARE))
         plan.reasons.append(f"mcm weighs them against {len(head.negatives):,} negative names.")
     return plan
+
+
+def _has_words(data: Reference) -> bool:
+    """`compare` may have gathered an image's tokens too, for another detector."""
+    key = APOOD().source.key
+    return key in data.first.extras and places_of(key) not in data.first.extras
 
 
 def _typical_rows(data: Reference) -> int:

@@ -24,10 +24,12 @@ class PatchCore(Detector):
     Roth et al., "Towards Total Recall in Industrial Anomaly Detection", arXiv 2106.08265. x_p is
     the feature of patch p, in which each layer's part has length 1, and b is a patch of the bank.
 
-        d_p = min_b √(‖x_p − b‖² + r_b)        s = the mean of the largest d_p
+        d_p = min_b √(‖x_p − b‖² + r_b / 2) − u_p        s = the mean of the largest d_p
 
+    u_p is how much higher d is at that place in normal images than elsewhere, as at an edge,
+    up to the spread of d at a typical place.
     The heatmap is d. It covers the whole image, whatever the model's preprocessing crops, and a
-    long image is cut into tiles. Unlike the paper's, the score is not reweighted.
+    long image is cut into tiles. The paper has no r and no u, and reweights the score.
 
     Args:
         layers: The paths of the modules to read, the finest first. By default a vision
@@ -38,7 +40,8 @@ class PatchCore(Detector):
             neighbours, so that a rare blemish in the normal images excuses little.
         bank_size: The most patches that are kept. By default 2,048 in a coreset and 4,096 in a
             sample, and twice that for images of more than 1,024 patches.
-        top: How many patches make the score. Default 3.
+        top: How many patches make the score. Default 5.
+        by_place: False sets u to 0.
 
     Raises:
         UnsoundError: The inputs are no images, or the model gives no feature map.
@@ -55,7 +58,8 @@ class PatchCore(Detector):
     layers: str | tuple[str, ...] | None = None
     bank: Literal["coreset", "sample"] | None = None
     bank_size: Count | None = None
-    top: Count = 3
+    top: Count = 5
+    by_place: bool = True
 
     paths: tuple[str, ...] = fitted(())
     memory: PatchBank = fitted()
@@ -78,7 +82,9 @@ class PatchCore(Detector):
         key, kind = self._patches.key, self.bank or ("coreset" if paths[1:] else "sample")
         size, width = _BANKS[kind]
         size *= 1 + (data.first.dense(key)[..., 0].numel() > _MANY_PATCHES)
-        self.memory = PatchBank.of(data, key, self.bank_size or size, width, kind == "coreset")
+        self.memory = PatchBank.of(
+            data, key, self.bank_size or size, width, kind == "coreset", self.by_place
+        )
         return self
 
     def can_read(self, signals: Signals) -> bool:

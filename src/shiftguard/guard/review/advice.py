@@ -72,7 +72,9 @@ def next_steps(findings: Findings, tally: Tally, given: Invocation | None) -> li
             )
     now, usual = (x.overall if x else None for x in (findings.accuracy, guard.accuracy))
     failing = now is not None and usual is not None and now < usual - _LOST_ACCURACY
-    if kind == "shift" and not guard.adapter and (failing or now is None) and guard.classes:
+    inspects = guard.detector.has_heatmap and usual is None  # so its classes mean nothing
+    adaptable = guard.classes and not (guard.adapter or inspects)
+    if kind == "shift" and adaptable and (failing or now is None):
         text = "The model has lost accuracy." if failing else "The model may have lost accuracy."
         again = "shiftguard fit ... --adapter auto" if given else 'sg.Guard(..., adapter="auto")'
         steps.append(Step(f"{text} To let it adapt, fit the guard again with the adapter.", again))
@@ -81,7 +83,9 @@ def next_steps(findings: Findings, tally: Tally, given: Invocation | None) -> li
             "guard.calibrate(sample)", "calibrate", "SAMPLE", *(given.reading if given else ())
         )
         text = "If the model is still right on such inputs, calibrate on a random sample of them."
-        steps.append(Step(text, again))
+        if inspects:
+            text = "If the camera or the light has changed, fit again on new good parts."
+        steps.append(Step(text) if inspects else Step(text, again))
     if not guard.fitted.retained:
         return [*steps, Step("This guard is of format 1. Fit it again, so that it can be updated.")]
     if given is None:

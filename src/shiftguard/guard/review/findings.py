@@ -1,7 +1,6 @@
 """What a review gathers beside the verdicts, in memory that does not grow with their inputs."""
 
 import heapq
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -10,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from shiftguard.core.sizes import bytes_of
 from shiftguard.data import Batch
 from shiftguard.feedback.accuracy import Accuracy, AccuracyTally
 from shiftguard.feedback.clusters import NONE, Clusters
@@ -97,9 +96,9 @@ class Findings:
                 heat = None if heatmaps is None else heatmaps[flag - first].numpy().copy()
                 sampled = Sampled(key, flag, batch.sources[row], item, why, heat)
                 heapq.heappush(self.sample, sampled)
-                self._sample_bytes += _size(item)
+                self._sample_bytes += bytes_of(item)
             while len(self.sample) > _SAMPLED_INPUTS or self._sample_bytes > _SAMPLED_BYTES:
-                self._sample_bytes -= _size(heapq.heappop(self.sample).item)
+                self._sample_bytes -= bytes_of(heapq.heappop(self.sample).item)
 
     @cached_property
     def accuracy(self) -> Accuracy | None:
@@ -154,13 +153,3 @@ class Findings:
         blob = bytearray(self._points.read(2 * self._width * rows))
         points = torch.frombuffer(blob, dtype=torch.float16).view(-1, self._width)
         return F.normalize(points.float(), dim=1)
-
-
-def _size(item: Any) -> int:
-    if isinstance(item, Image.Image):
-        return 4 * item.width * item.height
-    return (
-        sum(map(_size, item.values()))
-        if isinstance(item, dict)
-        else int(getattr(item, "nbytes", sys.getsizeof(item)))
-    )

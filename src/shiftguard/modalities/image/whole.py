@@ -100,10 +100,13 @@ class WholeView(NamedTuple):
     ) -> "WholeView | None":
         """None if the preprocessing shows all of images of these sizes, and finely enough."""
         width, height = sizes[0]
-        shapes = {transform(Image.new("RGB", x)).shape for x in (sizes[0], (2 * width, height))}
-        if len(shapes) > 1:  # the output follows the image
+        shape = transform(Image.new("RGB", sizes[0])).shape
+        try:
+            if transform(Image.new("RGB", (2 * width, height))).shape != shape:
+                return None  # the output follows the image
+        except Exception:  # of the user's code, which takes one size and so has nothing to crop
             return None
-        *_, height, width = shapes.pop()
+        *_, height, width = shape
         frame = Frame.of(transform, (width, height))
         grid, crops = frame.grid_for(sizes), not frame.is_needless(transform)
         tiled = grid != (1, 1) or (crops and keep_own)
