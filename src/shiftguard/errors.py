@@ -25,6 +25,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return first_line(error)[:300].rstrip(".")
+
+
 @contextmanager
 def extra(name: str) -> Iterator[None]:
     """Wraps the imports of an optional feature."""

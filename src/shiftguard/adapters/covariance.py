@@ -116,8 +116,8 @@ class Covariance(Remedy):
     def _mixable(self, norm: str) -> str | None:
         """The twin has shown which convolutions feed one layer, and nothing else."""
         twin, layers = self.network.source.twin, self.network.layers
-        for path, fold in twin.folds.items() if isinstance(twin, Twin) else ():
-            if fold.norm == norm and layers[path].groups == 1:
+        for path, merged in twin.folds.items() if isinstance(twin, Twin) else ():
+            if merged == norm and layers[path].groups == 1:
                 return path
         return None
 

@@ -23,7 +23,6 @@ from shiftguard.adapters.base import Feed
 from shiftguard.adapters.gradient import GradientAdapter, Selection
 from shiftguard.core import Signals
 from shiftguard.models import TappedModel
-from shiftguard.models.accelerate.quick_linear import QuickLinear
 from shiftguard.parts import Count, NonNegative
 
 _SAMPLE = 4096
@@ -112,7 +111,7 @@ class Surgeon(GradientAdapter):
         return loss
 
 
-_PLAIN = (nn.Linear.forward, QuickLinear.forward, nn.Conv2d.forward)
+_PLAIN = (nn.Linear.forward, nn.Conv2d.forward)
 
 
 class Pruning:

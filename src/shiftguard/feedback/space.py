@@ -25,6 +25,7 @@ UNADAPTED = "unadapted"
 class UnadaptedFeatures(Need):
     """By these a reviewed row is known again, whatever an adapter has learnt since."""
 
+    portable = True
     pooled: tuple[Need, ...]  # the other needs of the pass, which an adapter gathers again
 
     def read(self, run: Run) -> Mapping[str, Column]:

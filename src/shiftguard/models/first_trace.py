@@ -29,7 +29,8 @@ class _Layers(Need):
 
 def trace(model: Runner, inputs: Inputs) -> None:
     example = first_rows(inputs, model.signature).to(model.device, model.dtype)
-    foldable = foldable_layers(model.module) * (example.are_images and not inputs.keep_output)
+    folds = model.accelerate and example.are_images and not inputs.keep_output
+    foldable = foldable_layers(model.module) * folds
     pair = repeated(example, 2)
     pair = varied(pair) if foldable else pair
     call = cache(lambda *paths: model.taps.call(model.entry, pair, paths))  # for all checks

@@ -20,6 +20,7 @@ _LEAST_BLOCKS = 3
 class Pooled(Need):
     """The mean over the positions of a block's output."""
 
+    portable = True
     path: str
     width: int
     optional: bool = False  # before a pass, nobody knows what the block returns

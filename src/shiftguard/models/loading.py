@@ -17,7 +17,6 @@ from shiftguard.modalities import Modality, Vectors
 from shiftguard.modalities.image.preprocessing import ImageRecipe
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
 from shiftguard.models import hub, sentences, texts, zero_shot
-from shiftguard.models.accelerate.quick_linear import quicken
 from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.dual_encoder import ImageTower, is_dual_encoder, is_zero_shot, text_tower
@@ -161,8 +160,8 @@ def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Or
         if sentences.is_sentence_model(model):
             model, tokenizer, sentence = sentences.from_object(model)
         if is_dual_encoder(type(whole := hub.without_adapter(model))):
-            model, for_texts = ImageTower(whole), quicken(text_tower(whole))
-        module: Any = quicken(_moved(structural_copy(model), device))
+            model, for_texts = ImageTower(whole), text_tower(whole)
+        module: Any = _moved(structural_copy(model), device)
         if precision and origin.as_format_1:
             module.to(getattr(torch, precision))
         elif precision:

@@ -1,6 +1,7 @@
 """One call of our copy of the user's module, and what is read from it."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from shiftguard.core import Column, Head, Inputs, Signals, widen
 from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality
+from shiftguard.models import quick_products
 from shiftguard.models.failures import unsupported
 from shiftguard.models.head_search import is_one_vector_each
 from shiftguard.models.heads import HeadSite, main_output, tensors_in
@@ -40,6 +42,9 @@ class Need:
 
     gradients: ClassVar[bool] = False  # the pass keeps a graph from the recorded layers on
     uses_logits: ClassVar[bool] = False  # so a probe must be fitted before it is gathered
+    # `read` takes no more of the run than its signals, what was pooled, and the main output of a
+    # recorded layer. So another runtime than PyTorch can make the pass.
+    portable: ClassVar[bool] = False
 
     def recorded_layers(self) -> tuple[str, ...]:
         return ()
@@ -73,6 +78,7 @@ class Runner:
     probe: Head | None = None
     precision: str | None = None  # what the weights were cast to, if the user asked
     is_second: bool = False  # it is the encoder beside a guard's model
+    accelerate: bool = True
 
     # Set by `trace`.
     example: Inputs | None = field(default=None, repr=False)
@@ -89,6 +95,8 @@ class Runner:
         weights = (*self.module.parameters(), *self.module.buffers())
         reference = next((x for x in weights if x.is_floating_point()), torch.empty(0))
         self.device, self.dtype = reference.device, reference.dtype
+        self.is_plain_cpu = reference.is_cpu and self.dtype == torch.float32
+        self._quickens = self.is_plain_cpu and quick_products.pays(self.module)
 
     @property
     def head(self) -> Head | None:
@@ -136,8 +144,10 @@ class Runner:
             pooled[need, path] = need.pool(output, inputs)
 
         readers = [(path, partial(keep, x, path)) for x in needs for path in x.pooled_layers()]
+        quick = self._quickens and self.accelerate and not torch.compiler.is_compiling()
         with torch.set_grad_enabled(torch.is_grad_enabled() or bool(traced)):
-            output, calls = (taps or self.taps).call(self.entry, inputs, paths, traced, readers)
+            with quick_products.QuickProducts() if quick else nullcontext():
+                output, calls = (taps or self.taps).call(self.entry, inputs, paths, traced, readers)
             features, logits = self.read(inputs, output, calls)
         signals = Signals(features, logits, output=output if inputs.keep_output else None)
         return Run(self, inputs, output, calls, signals, pooled)
@@ -165,6 +175,10 @@ class Runner:
                 f"{features.shape[1]}, and the guard's have width {self.width}. Pass inputs of "
                 "the shape that it was fitted on."
             )
+        return self.answer(features, logits)
+
+    def answer(self, features: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """With the logits that the guard gives, where the module's own are these."""
         if self.probe:
             return features, self.probe(features)
         if self.probed or logits is None:

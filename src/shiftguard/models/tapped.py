@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shiftguard.core import Column, Head, Inputs, Signals
 from shiftguard.core.head import Task
@@ -14,7 +15,7 @@ from shiftguard.core.signals import ENCODER
 from shiftguard.errors import OutOfMemoryError, UnsoundError, require
 from shiftguard.modalities.text.windows import merge_windows
 from shiftguard.models import first_trace, towers
-from shiftguard.models.accelerate.quick_linear import QuickLinear
+from shiftguard.models.accelerate.accelerator import Accelerator
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.probe import NamedProbe
 from shiftguard.models.runner import Need, Run, Runner
@@ -47,6 +48,7 @@ class TappedModel(Runner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._twin_shows: dict[tuple[Need, ...], bool] = {}
+        self.accelerator: Accelerator | None = None
 
     @property
     def encoder_needs(self) -> tuple[Need, ...]:
@@ -69,8 +71,7 @@ class TappedModel(Runner):
 
     @property
     def title(self) -> str:
-        kind = type(self.module)
-        return self.name or (nn.Linear if kind is QuickLinear else kind).__name__
+        return self.name or type(self.module).__name__
 
     @property
     def rows_interact(self) -> bool:
@@ -158,6 +159,7 @@ class TappedModel(Runner):
         if self.example is None:
             self._twin_shows = {}
             first_trace.trace(self, inputs)
+            self.accelerator = Accelerator() if self.accelerate and self.is_plain_cpu else None
         if self.encoder and self.encoder.example is None and inputs.encoder is not None:
             self.encoder.trace(inputs.encoder)
 
@@ -189,7 +191,7 @@ class TappedModel(Runner):
         inputs = inputs.to(self.device, self.dtype)
         as_given = inputs.keep_output or torch.compiler.is_compiling()
         if as_given or self.rows_interact:
-            return merge_windows(self._gather(inputs, needs, None), inputs)
+            return merge_windows(_gathered(self.run(inputs, needs), needs), inputs)
         taps, (parts, order) = self._twin_for(needs), self.modality.split(inputs)
         signals = Signals.concatenate([self._in_any_size(part, needs, taps) for part in parts])
         if order is not None:
@@ -218,10 +220,16 @@ class TappedModel(Runner):
         return Signals.concatenate([self._in_any_size(half, needs, taps) for half in halves])
 
     def _gather(self, inputs: Inputs, needs: Collection[Need], taps: Taps | None) -> Signals:
-        """One call of the module, with what the needs read from it."""
-        run = self.run(inputs, needs, taps)
-        if not needs:
-            return run.signals
-        extras = {name: column for need in needs for name, column in need.read(run).items()}
-        signals = run.signals if torch.is_grad_enabled() else run.signals.map(Tensor.detach)
-        return replace(signals, extras=extras, output=run.signals.output)
+        eager = partial(self.run, inputs, needs, taps)
+        if self.accelerator and not torch.is_grad_enabled() and all(x.portable for x in needs):
+            return _gathered(self.accelerator(self, inputs, needs, eager), needs)
+        return _gathered(eager(), needs)
+
+
+def _gathered(run: Run, needs: Collection[Need]) -> Signals:
+    """Its signals, with what the needs read from it."""
+    if not needs:
+        return run.signals
+    extras = {name: column for need in needs for name, column in need.read(run).items()}
+    signals = run.signals if torch.is_grad_enabled() else run.signals.map(Tensor.detach)
+    return replace(signals, extras=extras, output=run.signals.output)

@@ -61,6 +61,7 @@ def states_of(output: Any, path: str) -> Tensor:
 
 @dataclass(frozen=True)
 class InputTokens(Need):
+    portable = True
     key: str
     path: str
 

@@ -1,11 +1,13 @@
 """The few rows on which a model's head, its quirks and a faster way to run it are found."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from shiftguard.core import Inputs, Signals
+from shiftguard.core import Inputs, Signals, widen
 
 
 def first_rows(inputs: Inputs, signature: dict[str, Any] | None) -> Inputs:
@@ -56,3 +58,17 @@ def varied(batch: Inputs) -> Inputs:
 def rounding_of(dtype: torch.dtype) -> float:
     """The relative difference that two ways to compute one thing may show."""
     return max(1e-4, 8 * torch.finfo(dtype).eps)
+
+
+def same_columns(
+    ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], dtype: torch.dtype
+) -> bool:
+    """Whether they differ only by the rounding of a model in `dtype`, or of their own type."""
+
+    def close(x: Tensor, y: Tensor) -> bool:
+        if x.shape != y.shape or not y.is_floating_point():
+            return torch.equal(x, y)
+        rounding = max(rounding_of(dtype), rounding_of(y.dtype))
+        return bool(widen(x - y).norm() <= rounding * widen(y).norm())
+
+    return ours.keys() == theirs.keys() and all(close(ours[x], theirs[x]) for x in ours)

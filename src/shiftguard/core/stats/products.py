@@ -51,6 +51,6 @@ def _product(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = values.flatten(0, -2)
     spare = -len(rows) % max(16, 2 ** len(rows).bit_length() // 16)
     padded = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])]) if spare else rows
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
+    product = F.linear(padded.to_mkldnn(), weight, bias).to_dense()
     # Detached, since autograd forbids changing a function's output in place if that is a view.
     return product[: len(rows)].reshape(*values.shape[:-1], -1).detach()

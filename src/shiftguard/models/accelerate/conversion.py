@@ -1,0 +1,98 @@
+"""From a module to an ONNX graph. As a program, it converts the pass on its standard input."""
+
+import faulthandler
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnxscript.optimizer
+import torch
+from onnxscript import ir
+from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from shiftguard.core.files import replacing
+from shiftguard.errors import root_cause
+from shiftguard.models.accelerate import shipping
+from shiftguard.models.accelerate.passes import Pass, free_axes, tensors_of
+
+PASS_OPSET = 23  # the first with attention as one operator
+_MOST_SECONDS = 600
+_SIZES = {0: 3, 1: 7}  # of the free axes; the exporter would take 1 for a constant
+
+
+def converted(module: nn.Module, arguments: Sequence[Tensor], **options: Any) -> ir.Model:
+    with _quiet():
+        program = torch.onnx.export(module, tuple(arguments), verbose=False, **options)
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    return program.model
+
+
+def without_weights(job: Pass) -> ir.Model:
+    """The graph names each weight as a file of its own, which `Engine` supplies from memory."""
+    axes = [free_axes(job.example, x) for x in tensors_of(job.example)]
+    tensors = [
+        x.new_ones([_SIZES[at] if at in free else size for at, size in enumerate(x.shape)])
+        for x, free in zip(tensors_of(job.example), axes, strict=True)
+    ]
+    names = [f"input {at}" for at in range(len(tensors))]
+    options = {"input_names": names, "dynamic_shapes": (tuple(axes),), "opset_version": PASS_OPSET}
+    with torch.no_grad():
+        model = converted(job.prepared(), tensors, optimize=False, **options)
+    graph, weights = model.graph, shipping.weights_of(job.network)
+    # As inputs, they cannot be folded into new constants.
+    lifted = [
+        x for name, x in graph.initializers.items() if name.removeprefix("network.") in weights
+    ]
+    for value in lifted:
+        del graph.initializers[str(value.name)]
+        value.const_value = None
+        graph.inputs.append(value)
+    onnxscript.optimizer.optimize_ir(model)
+    del graph.inputs[len(names) :]
+    for value in (value for value in lifted if value.uses()):
+        name = str(value.name).removeprefix("network.")
+        assert value.dtype is not None and value.shape is not None
+        size = weights[name].nbytes
+        value.const_value = ir.ExternalTensor(
+            name, 0, size, value.dtype, shape=value.shape, name=str(value.name)
+        )
+        graph.register_initializer(value)
+    for value, name in zip(graph.outputs, job.names, strict=True):
+        value.name = name
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, and what matters is checked afterwards."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _main(target: Path) -> None:
+    """A pass that does not convert leaves the reason in place of its graph."""
+    faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)  # it may outlive its parent
+    job = shipping.unpacked(sys.stdin.buffer)
+    try:
+        content = ir.to_proto(without_weights(job)).SerializeToString()
+    except MemoryError:
+        raise
+    except Exception as error:  # the exporter's errors share no base class
+        content = shipping.FAILED + root_cause(error).encode()
+    with replacing(target) as partial:
+        partial.write_bytes(content)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

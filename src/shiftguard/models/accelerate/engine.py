@@ -1,0 +1,45 @@
+"""A graph in ONNX Runtime, on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftguard.models.accelerate.passes import Shown
+
+
+def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> Any:
+    """`weights` are the files that the graph names, and `settings` those of `SessionOptions`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.enable_mem_pattern = False  # it would keep a plan for each length of text
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
+    options.add_session_config_entry("session.x64quantprecision", "1")  # lest int8 overflow on AVX2
+    for name, value in settings.items():
+        setattr(options, name, value)
+    files = [x.detach().contiguous().view(-1).view(torch.uint8).numpy() for x in weights.values()]
+    if files:
+        options.add_external_initializers_from_files_in_memory(
+            list(weights), files, list(map(len, files))
+        )
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+class Engine:
+    """It has its own copy of the weights, and serves any number of threads."""
+
+    name = "ONNX Runtime"
+
+    def __init__(self, graph: bytes, weights: Mapping[str, Tensor]) -> None:
+        self.session = session_of(graph, weights)
+        self.inputs = [x.name for x in self.session.get_inputs()]
+        self.outputs = [x.name for x in self.session.get_outputs()]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Shown:
+        arrays = zip(self.inputs, (x.detach().numpy() for x in tensors), strict=True)
+        found = self.session.run(None, dict(arrays))
+        return dict(zip(self.outputs, map(torch.from_numpy, found), strict=True))

@@ -1,0 +1,120 @@
+"""A pass's ONNX graph: from the cache, or else from a process of its own.
+
+The exporter patches torch for the whole process while it traces, which would break the models of
+other threads. It also takes seconds, in which the guard goes on answering.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor, nn
+
+from shiftguard.core.digests import digest
+from shiftguard.errors import ShiftguardError, require
+from shiftguard.models.accelerate import shipping
+from shiftguard.models.accelerate.passes import Pass, layer_names, layout
+
+# The code of these is known by its version, so that a graph of theirs can be kept.
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
+_KEPT = 64
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("shiftguard") / "graphs"
+
+
+def cached(job: Pass) -> bytes | None:
+    """Its graph, if that is at hand. It holds no weight and no row."""
+    with suppress(OSError):
+        if path := _place(job):
+            return _read(path)
+    return None
+
+
+def built(job: Pass) -> bytes:
+    """Takes some seconds.
+
+    Raises:
+        ShiftguardError: The pass does not convert.
+    """
+    require(not getattr(sys, "frozen", False), "a frozen program cannot start Python")
+    with tempfile.TemporaryDirectory() as spare:
+        target = _writable(_place(job)) or Path(spare, "graph.onnx")
+        command = [sys.executable, "-P", "-m", f"{__package__}.conversion", str(target)]
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        done = subprocess.run(
+            command, input=shipping.packed(job), env=os.environ | settings, capture_output=True
+        )
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        require(done.returncode == 0, last_words or "the converter was stopped")
+        return _read(target)
+
+
+def _read(path: Path) -> bytes:
+    content = path.read_bytes()
+    if content.startswith(shipping.FAILED):
+        raise ShiftguardError(content.removeprefix(shipping.FAILED).decode())
+    return content
+
+
+def _writable(path: Path | None) -> Path | None:
+    with suppress(OSError):
+        if path:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_KEPT]:
+                old.unlink()
+            return path if os.access(path.parent, os.W_OK) else None
+    return None
+
+
+def _place(job: Pass) -> Path | None:
+    """None for a model with code of the user's own, which may have changed in any way."""
+    try:
+        layers = json.dumps(job.network, default=_described)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    versions = [
+        getattr(sys.modules.get(x), "__version__", None) for x in LIBRARIES if f'"{x}.' in layers
+    ]
+    ours = max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
+    wanted = sorted(layer_names(job.needs)), layout(job.example)
+    return cache_folder() / f"{digest(layers, versions, ours, job.about, wanted)}.onnx"
+
+
+def _described(value: Any) -> Any:
+    """For JSON: all of a module that decides what it computes, but the values of its weights."""
+    if isinstance(value, nn.Module):
+        own = {**value._parameters, **value._buffers}.items()
+        shapes = {k: str(x.shape) for k, x in own if x is not None and x.is_floating_point()}
+        fields = vars(value) | {"_parameters": None, "_buffers": dict(own) | shapes}
+        hooks = {
+            k: list(x.values())
+            for k, x in fields.items()
+            if "hooks" in k and isinstance(x, Mapping)
+        }
+        return [type(value), fields | hooks]
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        if str(value.__module__).partition(".")[0] not in LIBRARIES:
+            raise TypeError
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, MethodType):
+        return value.__func__
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, Tensor | Enum | torch.dtype | torch.device | range | slice):
+        return digest(value)
+    return [type(value), vars(value)]
