@@ -26,8 +26,9 @@ def fit(
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     precision: Annotated[
-        str | None, Option(help="bfloat16 or float16, to run the model in half precision.")
+        str | None, Option(help="bfloat16 or float16 for half precision, or int8 on the CPU.")
     ] = None,
+    accelerate: Annotated[bool, Option(help="Let the model move to a faster runtime.")] = True,
     fast_decoding: Annotated[
         bool, Option("--fast-decoding", help="Decode large JPEGs at a reduced size.")
     ] = False,
@@ -76,6 +77,7 @@ def fit(
         device=device,
         batch_size=batch_size,
         precision=precision,
+        accelerate=accelerate,
         fast_decoding=fast_decoding,
     )
     data = (read(held_out), read(train), read.inputs(outliers))

@@ -31,6 +31,8 @@ def describe(guard: Guard) -> list[tuple[str, object]]:
     ]
     if model.encoder:
         facts.append(("Encoder", model.encoder.title))
+    if guard.agreement:
+        facts.append(("int8", guard.agreement))
     if rows:
         counts = {
             "for fitting": rows.fitting,

@@ -44,6 +44,8 @@ class Coordinator:
 
     def shared_sources(self) -> list[Source | None]:
         """The sources, for `Guard.fit`."""
+        if self.guard.model.precision == "int8":  # which `fit` makes, on this rank alone
+            return list(self.sources)
         return [
             x and SharedSource(**vars(x), extract=partial(self._extracted, number))
             for number, x in enumerate(self.sources)

@@ -24,6 +24,9 @@ from shiftguard.guard.stream import Stream
 from shiftguard.guard.verdict import Judged, Verdict
 from shiftguard.modalities import Modality
 from shiftguard.models import TappedModel
+from shiftguard.models.accelerate.accelerator import CHECKS, hurry
+from shiftguard.models.accelerate.engine import Engine
+from shiftguard.models.accelerate.int8 import Agreement
 
 
 class BaseGuard:
@@ -68,6 +71,37 @@ class BaseGuard:
     def accuracy(self) -> Accuracy | None:
         """On the rows that set the threshold, if they have labels."""
         return self.fitted.accuracy
+
+    @property
+    def agreement(self) -> Agreement | None:
+        """Of a model in int8 with itself in float32, as `fit` has measured it."""
+        return self.model.int8.agreement if self.model.int8 else None
+
+    @property
+    def runtime(self) -> str:
+        """What runs the model now: "PyTorch" or "ONNX Runtime"."""
+        accelerator = self.model.accelerator
+        return Engine.name if self.model.int8 or (accelerator and accelerator.is_on) else "PyTorch"
+
+    def warm_up(self, inputs: Any) -> Self:
+        """Moves the model to its fastest runtime now, and not in the background of a long job.
+
+        Args:
+            inputs: A few rows like those to come. No stream sees them.
+
+        Returns:
+            The guard.
+
+        Raises:
+            ShiftguardError: The guard is not fitted, or the model cannot take this data.
+        """
+        self.require_fitted()
+        model, fitted, _ = self.__getstate__()
+        with plain_tensors(), hurry():
+            for prepared in prepared_batches(model, self._open(inputs), fitted.batch_size):
+                for _ in range(CHECKS + 1):
+                    judge(model, fitted, prepared)
+        return self
 
     def new_stream(self) -> Self:
         """Returns a guard with a drift monitor and an adapter state of its own, which have seen no
@@ -154,7 +188,7 @@ class BaseGuard:
         """Raises a `ShiftguardError` if the guard cannot judge before `fit`."""
         needed = self.detector or (self.adapter and self.adapter.needs_held_out)
         require(
-            self.fitted.rows or not (needed or self.model.probed),
+            self.fitted.rows or not (needed or self.model.probed or self.model.precision == "int8"),
             "This guard is not fitted. Call fit(held_out), or pass held_out= to adapt, with normal "
             "data that the model was not trained on.",
         )

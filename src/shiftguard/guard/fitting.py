@@ -37,6 +37,7 @@ from shiftguard.guard.labelling import (
     takes_labels,
     with_probe,
 )
+from shiftguard.guard.quantising import in_int8
 from shiftguard.guard.retaining import Read, retaining
 from shiftguard.guard.settling import settled
 from shiftguard.guard.splitting import Split, split
@@ -87,6 +88,10 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
     needs = dict.fromkeys((*job.needs, *pooled, *model.encoder_needs))
     wishes = [wish for wish in job.wishes if not wish.pooled_layers()]
     job = replace(job, held_out=normal or job.held_out, train=more, needs=needs, wishes=wishes)
+    if model.precision == "int8":
+        job = replace(job, wishes=[wish for wish in wishes if wish.portable])
+        model, normal = in_int8(model, job.held_out, [*job.needs, *job.wishes])
+        job = replace(job, held_out=normal)
     extraction, (held_out, train, outliers), spools = _extract(model, job)
 
     digests = extraction.digests

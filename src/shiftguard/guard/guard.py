@@ -59,7 +59,9 @@ class Guard(BaseGuard):
             "embedding". By default it is told from how the output is computed.
         device: By default a GPU for a model by name, and a module's own device.
         batch_size: Rows for each verdict of `stream`, and for each step of an adapter.
-        precision: "bfloat16" or "float16" runs a copy of the weights in half precision.
+        precision: "bfloat16" or "float16" runs a copy of the weights in half precision. "int8"
+            runs on the CPU, and is made and checked by `fit`.
+        accelerate: Whether the model may move to a faster runtime. False runs the plain module.
         fast_decoding: Whether large JPEGs are decoded at a reduced size.
 
     Attributes:
@@ -89,6 +91,7 @@ class Guard(BaseGuard):
         device: DeviceLike = None,
         batch_size: int | None = None,
         precision: str | None = None,
+        accelerate: bool = True,
         fast_decoding: bool = False,
     ) -> None:
         require(
@@ -119,6 +122,7 @@ class Guard(BaseGuard):
             precision=precision,
             fast_decoding=fast_decoding,
             encoder=encoder,
+            accelerate=accelerate,
         )
         tapped.watch.follow(model)
         tapped.modality = tapped.modality.for_model(tapped.module)

@@ -31,7 +31,7 @@ from shiftguard.models.tapped import TappedModel
 ModelLike = str | os.PathLike[str] | nn.Module
 EncoderLike = ModelLike | tuple[ModelLike, Any]  # or with its preprocessing
 DeviceLike = str | torch.device | None
-Precision = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["float32", "bfloat16", "float16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ def load_model(
     precision: str | None = None,
     fast_decoding: bool = False,
     encoder: EncoderLike | None = None,
+    accelerate: bool = True,
 ) -> TappedModel:
     """A model by name goes to the GPU if there is one; a module stays where it is."""
     require(task in (None, *get_args(Task)), f"task must be one of {get_args(Task)}, not {task!r}.")
@@ -84,6 +85,7 @@ def load_model(
         f"precision must be one of {get_args(Precision)}, not {precision!r}.",
     )
     require(isinstance(prefix, str | None), f"prefix must be a text, not {prefix!r}.")
+    require(accelerate or precision != "int8", "int8 is no plain module. Drop accelerate=False.")
     opened = open_model(model, device, precision, Origin())
     module = opened.module
     wants_logits = head != "probe" and task != "embedding" and (classes is not None or task)
@@ -105,7 +107,8 @@ def load_model(
     inner = hub.without_adapter(module)
     require_supported(type(inner), getattr(inner, "config", None), type(inner).__name__)
     sentence = opened.sentence or _sentence_model(opened)
-    described: dict[str, Any] = hub.describe(module, sentence.pooling) | {"precision": precision}
+    described: dict[str, Any] = hub.describe(module, sentence.pooling)
+    described |= {"precision": precision, "accelerate": accelerate}
     names = classes
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
         names, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
@@ -134,7 +137,8 @@ def load_model(
 def _load_encoder(given: EncoderLike, model: TappedModel) -> TappedModel:
     """On the model's device and in its precision. Of a classifier, the head's input is read."""
     source, preprocess = split_encoder(given)
-    load = partial(load_model, source, head="probe", device=model.device, precision=model.precision)
+    alike = {name: getattr(model, name) for name in ("device", "precision", "accelerate")}
+    load = partial(load_model, source, head="probe", **alike)
     with about_the_encoder():
         encoder = load(preprocess=preprocess)
         if type(encoder.modality) is Vectors:
@@ -148,6 +152,9 @@ def _load_encoder(given: EncoderLike, model: TappedModel) -> TappedModel:
 def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Origin) -> Opened:
     """At the revisions of `origin`, where it has any."""
     repositories: tuple[Repository, ...] = ()
+    if precision == "int8":  # which is made of float32
+        require(str(device or "cpu") == "cpu", f"int8 runs on the CPU, and not on {device}.")
+        device, precision = "cpu", "float32"
     tokenizer = sentence = for_texts = None
     with plain_tensors():
         if isinstance(model, str | os.PathLike):

@@ -14,6 +14,7 @@ from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality, Vectors
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
 from shiftguard.models import texts, zero_shot
+from shiftguard.models.accelerate.int8 import Int8
 from shiftguard.models.checkpoints import UNUSED_BY_ENCODERS
 from shiftguard.models.dual_encoder import ImageTower
 from shiftguard.models.encoder import paired_with, split_encoder
@@ -29,7 +30,7 @@ from shiftguard.parts import Part
 
 _RESTORED = (
     *("class_names", "task", "pooling", "entry", "head_path"),
-    *("probed", "probe", "signature", "precision", "shares_inputs"),
+    *("probed", "probe", "signature", "precision", "shares_inputs", "accelerate", "int8"),
 )
 
 
@@ -57,6 +58,8 @@ class ModelRecord(Part, tag="model"):
     prefix: str = ""
     encoder: "EncoderRecord | None" = None
     shares_inputs: bool = False
+    accelerate: bool = True
+    int8: Int8 | None = None
     concepts: ConceptHead | None = None  # of a zero-shot classifier: all that its text tower gave
     text_digest: str | None = None  # of that tower's weights
 

@@ -45,6 +45,7 @@ class Need:
     # `read` takes no more of the run than its signals, what was pooled, and the main output of a
     # recorded layer. So another runtime than PyTorch can make the pass.
     portable: ClassVar[bool] = False
+    joins_the_pass: ClassVar[bool] = True  # and does not make calls of its own after it
 
     def recorded_layers(self) -> tuple[str, ...]:
         return ()

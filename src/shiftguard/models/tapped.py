@@ -16,6 +16,7 @@ from shiftguard.errors import OutOfMemoryError, UnsoundError, require
 from shiftguard.modalities.text.windows import merge_windows
 from shiftguard.models import first_trace, towers
 from shiftguard.models.accelerate.accelerator import Accelerator
+from shiftguard.models.accelerate.int8 import Int8
 from shiftguard.models.copies import structural_copy
 from shiftguard.models.probe import NamedProbe
 from shiftguard.models.runner import Need, Run, Runner
@@ -29,10 +30,14 @@ __all__ = ["EncoderFeatures", "Need", "Run", "TappedModel"]
 class EncoderFeatures(Need):
     """The second encoder's features. It cuts texts its own way, so it takes the whole batch."""
 
+    joins_the_pass = False
+
 
 @dataclass(frozen=True)
 class BatchNeed(Need):
     """What takes whole rows and calls of its own, after the model's pass."""
+
+    joins_the_pass = False
 
     def gather(
         self, model: "TappedModel", inputs: Inputs, signals: Signals
@@ -44,6 +49,7 @@ class BatchNeed(Need):
 class TappedModel(Runner):
     encoder: "TappedModel | None" = None  # a second, general one, which sees the same rows
     shares_inputs: bool = False  # of such an encoder: it takes the tensors of the guard's model
+    int8: Int8 | None = None  # which makes every pass, once `fit` has made it
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,7 +133,7 @@ class TappedModel(Runner):
             other = self.with_probe(None, self.class_names if named else None)
         if self.signature is not None:  # the new data may have another shape
             other = copy.copy(other)
-            other.example = other.signature = other.twin = other.width = None
+            other.example = other.signature = other.twin = other.width = other.int8 = None
             other.encoder = self.encoder and self.encoder.for_fitting()
         return other
 
@@ -144,6 +150,15 @@ class TappedModel(Runner):
 
     def fork(self) -> Self:
         """A copy whose modules an adapter may change. It must clone what it writes to."""
+        if self.precision == "int8":
+            raise UnsoundError(
+                "This adapter changes the model's layers, which int8 has fixed. Leave out "
+                'precision="int8", or choose an adapter of the head, such as neo.'
+            )
+        return self.in_place()
+
+    def in_place(self) -> Self:
+        """A copy that runs its own module, and no copy of that."""
         fork = replace(self, module=structural_copy(self.module), twin=None)
         fork.taps, fork._twin_shows = Taps(fork.module, in_place=True), self._twin_shows
         return fork
@@ -159,14 +174,15 @@ class TappedModel(Runner):
         if self.example is None:
             self._twin_shows = {}
             first_trace.trace(self, inputs)
-            self.accelerator = Accelerator() if self.accelerate and self.is_plain_cpu else None
+            may = self.accelerate and self.is_plain_cpu and self.precision != "int8"
+            self.accelerator = Accelerator() if may else None
         if self.encoder and self.encoder.example is None and inputs.encoder is not None:
             self.encoder.trace(inputs.encoder)
 
     def __call__(self, inputs: Inputs, needs: Collection[Need] = ()) -> Signals:
         """Keeps a graph if the caller has gradients switched on. A compiler can trace it."""
         self.trace(inputs)
-        own = [need for need in needs if not isinstance(need, EncoderFeatures | BatchNeed)]
+        own = [need for need in needs if need.joins_the_pass]
         signals = self._own_signals(replace(inputs, encoder=None), own)
         if any(isinstance(need, EncoderFeatures) for need in needs):
             signals = replace(signals, extras={**signals.extras, ENCODER: self._encoded(inputs)})
@@ -191,7 +207,8 @@ class TappedModel(Runner):
         inputs = inputs.to(self.device, self.dtype)
         as_given = inputs.keep_output or torch.compiler.is_compiling()
         if as_given or self.rows_interact:
-            return merge_windows(_gathered(self.run(inputs, needs), needs), inputs)
+            run = self.int8.run(self, inputs, needs) if self.int8 else self.run(inputs, needs)
+            return merge_windows(_gathered(run, needs), inputs)
         taps, (parts, order) = self._twin_for(needs), self.modality.split(inputs)
         signals = Signals.concatenate([self._in_any_size(part, needs, taps) for part in parts])
         if order is not None:
@@ -199,7 +216,12 @@ class TappedModel(Runner):
         return merge_windows(signals, inputs)
 
     def _twin_for(self, needs: Collection[Need]) -> Taps | None:
-        if not self.twin or torch.is_grad_enabled() or any(x.recorded_layers() for x in needs):
+        if (
+            self.int8
+            or not self.twin
+            or torch.is_grad_enabled()
+            or any(x.recorded_layers() for x in needs)
+        ):
             return None
         pooling = tuple(need for need in needs if need.pooled_layers())
         if pooling not in self._twin_shows:
@@ -220,6 +242,8 @@ class TappedModel(Runner):
         return Signals.concatenate([self._in_any_size(half, needs, taps) for half in halves])
 
     def _gather(self, inputs: Inputs, needs: Collection[Need], taps: Taps | None) -> Signals:
+        if self.int8:
+            return _gathered(self.int8.run(self, inputs, needs), needs)
         eager = partial(self.run, inputs, needs, taps)
         if self.accelerator and not torch.is_grad_enabled() and all(x.portable for x in needs):
             return _gathered(self.accelerator(self, inputs, needs, eager), needs)

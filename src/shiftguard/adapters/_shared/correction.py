@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from shiftguard.adapters._shared.spectral import Filter
 from shiftguard.core import Inputs, Signals
 from shiftguard.models import Need, TappedModel
+from shiftguard.models.accelerate.accelerator import Accelerator
 from shiftguard.models.accelerate.folding import Twin
 from shiftguard.parts import Part
 
@@ -71,9 +72,11 @@ class Corrector:
         return self.fork(inputs, needs)
 
     def fold(self, correction: Correction, rows: int) -> None:
-        """Works towards making this correction as fast as the model's twin, for about as long as
+        """Works towards making this correction as fast as the model itself, for about as long as
         a pass over so many rows takes. Running another correction undoes it."""
         self.install(correction)
+        if self.source.accelerator and self._originals and not self.fork.accelerator:
+            self.fork.accelerator = Accelerator(like=self.source.module)
         if isinstance(self.source.twin, Twin) and self._originals and not self.fork.twin:
             paths = {name.rpartition(".")[0] for name in self._originals}
             self._folding = self._folding or self.source.twin.changed(self.fork.module, paths)
@@ -101,7 +104,8 @@ class Corrector:
                 for name, values in tensors.items():
                     self._originals[name] = self.original(name)
                     self._put(name, values.to(self._originals[name].dtype))
-                self._installed[at], self.fork.twin, self._folding = (part, tensors), None, None
+                self._installed[at] = part, tensors
+                self.fork.twin = self.fork.accelerator = self._folding = None
 
     def _aligned(self, alignments: list[Alignment]) -> Iterator[tuple[str, Tensor]]:
         for path, alignment in zip(self.norms, alignments, strict=False):

@@ -5,7 +5,9 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftguard.core import Inputs
-from shiftguard.errors import require, root_cause
+from shiftguard.errors import root_cause
 from shiftguard.models.accelerate import graphs, passes
 from shiftguard.models.accelerate.engine import Engine
 from shiftguard.models.accelerate.shipping import weights_of
@@ -22,12 +24,22 @@ from shiftguard.models.tracing import same_columns
 
 # Seconds of eager passes, after which a graph is taken from the cache, or else built.
 LOAD_AFTER, BUILD_AFTER = 1.0, 5.0
-_MOST_BYTES = 2**30  # of the weights, which an engine holds a second time
 _MOST_ENGINES, _MOST_KINDS = 2, 16
-_CHECKS = 2  # for each size of batch
+CHECKS = 2  # for each size of batch
 _RACES, _SLOWER = 3, 1.25
 
 log = logging.getLogger("shiftguard")
+_hurried = ContextVar("hurried", default=False)
+
+
+@contextmanager
+def hurry() -> Iterator[None]:
+    """A pass in this block starts its engine at once, and waits for it."""
+    token = _hurried.set(True)
+    try:
+        yield
+    finally:
+        _hurried.reset(token)
 
 
 @dataclass(eq=False)
@@ -54,7 +66,7 @@ class Accelerator:
     """
 
     def __init__(self, like: nn.Module | None = None) -> None:
-        self.like, self.hurried = like, False
+        self.like = like
         self._kinds: dict[tuple[str, frozenset[str]], _Kind] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
 
@@ -62,8 +74,8 @@ class Accelerator:
         return Accelerator, (self.like,)
 
     @property
-    def runtime(self) -> str | None:
-        return Engine.name if any(kind.engine for kind in self._kinds.values()) else None
+    def is_on(self) -> bool:
+        return any(kind.engine for kind in list(self._kinds.values()))
 
     def __call__(
         self, model: Runner, inputs: Inputs, needs: Collection[Need], eager: Callable[[], Run]
@@ -84,7 +96,7 @@ class Accelerator:
             kind.give_up(f"ONNX Runtime failed: {root_cause(error)}")
             return run
         size = _size_class(inputs)
-        if kind.checks[size] >= _CHECKS:
+        if kind.checks[size] >= CHECKS:
             return fast
         middle, run = time.perf_counter(), eager()
         kind.ratios.append((middle - start) / (time.perf_counter() - middle))
@@ -111,42 +123,31 @@ class Accelerator:
             return self._kinds.get((layout, names))
 
     def _start(self, kind: _Kind, run: Run, needs: Collection[Need]) -> None:
+        hurried = _hurried.get()
+        if hurried and (starter := kind.starter):
+            starter.join()
         with self._lock:
-            due = kind.seconds >= kind.due or (self.hurried and kind.due < torch.inf)
+            due = kind.due < torch.inf if hurried else kind.seconds >= kind.due
             taken = sum(bool(x.engine or x.starter) for x in self._kinds.values())
             if not due or kind.starter or kind.engine or taken >= _MOST_ENGINES:
                 return
-            job = passes.Pass(run, needs, self.like)
-            may_build = self.hurried or kind.seconds >= BUILD_AFTER
-            arguments = (kind, job, weights_of(run.model.module), may_build)
+            job, weights = passes.Pass(run, needs, self.like), weights_of(run.model.module)
+            arguments = (kind, job, weights, hurried or kind.seconds >= BUILD_AFTER)
             kind.starter = starter = threading.Thread(target=_load, args=arguments, daemon=True)
             starter.start()
-        if self.hurried:
+        if hurried:
             starter.join()
 
 
 def _load(kind: _Kind, job: passes.Pass, weights: dict[str, Tensor], may_build: bool) -> None:
     try:
-        size = sum({x.data_ptr(): x.nbytes for x in weights.values()}.values())
-        require(size <= _MOST_BYTES, "its weights take more than 1 GB")
-        require(not _has_users_hooks(job.network), "it has hooks, which a graph would not call")
+        graphs.require_convertible(job)
         graph = graphs.cached(job) or (graphs.built(job) if may_build else None)
         kind.engine, kind.due = Engine(graph, weights) if graph else None, BUILD_AFTER
     except Exception as error:  # of the runtime, or of pickling any object of the user's
         kind.give_up(root_cause(error))
     finally:
         kind.starter = None
-
-
-def _has_users_hooks(module: nn.Module) -> bool:
-    hooks = (
-        hook
-        for layer in module.modules()
-        for hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
-    )
-    return any(
-        str(getattr(x, "__module__", "")).partition(".")[0] not in graphs.LIBRARIES for x in hooks
-    )
 
 
 def _size_class(inputs: Inputs) -> tuple[bool, int]:

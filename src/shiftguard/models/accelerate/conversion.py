@@ -26,7 +26,7 @@ _SIZES = {0: 3, 1: 7}  # of the free axes; the exporter would take 1 for a const
 
 
 def converted(module: nn.Module, arguments: Sequence[Tensor], **options: Any) -> ir.Model:
-    with _quiet():
+    with quiet():
         program = torch.onnx.export(module, tuple(arguments), verbose=False, **options)
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
@@ -69,7 +69,7 @@ def without_weights(job: Pass) -> ir.Model:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own internals, and what matters is checked afterwards."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -27,12 +27,25 @@ from shiftguard.models.accelerate import shipping
 from shiftguard.models.accelerate.passes import Pass, layer_names, layout
 
 # The code of these is known by its version, so that a graph of theirs can be kept.
-LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
 _KEPT = 64
+_MOST_BYTES = 2**30  # of the weights, which an engine holds a second time
 
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("shiftguard") / "graphs"
+
+
+def require_convertible(job: Pass) -> None:
+    weights = {x.data_ptr(): x.nbytes for x in shipping.weights_of(job.network).values()}
+    require(sum(weights.values()) <= _MOST_BYTES, "its weights take more than 1 GB")
+    for layer in job.network.modules():
+        hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
+        require(all(map(_is_known, hooks)), "it has hooks, which a graph would not call")
+
+
+def _is_known(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
 def cached(job: Pass) -> bytes | None:
@@ -86,7 +99,7 @@ def _place(job: Pass) -> Path | None:
     except (TypeError, ValueError, RecursionError):
         return None
     versions = [
-        getattr(sys.modules.get(x), "__version__", None) for x in LIBRARIES if f'"{x}.' in layers
+        getattr(sys.modules.get(x), "__version__", None) for x in _LIBRARIES if f'"{x}.' in layers
     ]
     ours = max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
     wanted = sorted(layer_names(job.needs)), layout(job.example)
@@ -106,7 +119,7 @@ def _described(value: Any) -> Any:
         }
         return [type(value), fields | hooks]
     if isinstance(value, type | FunctionType | BuiltinFunctionType):
-        if str(value.__module__).partition(".")[0] not in LIBRARIES:
+        if not _is_known(value):
             raise TypeError
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, MethodType):
