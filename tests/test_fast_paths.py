@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shiftguard as sg
-from shiftguard.models.accelerate.quick_linear import QuickLinear
+from shiftguard.models.quick_products import QuickProducts
 
 from helpers import as_picture, assert_same_verdicts, image_model, images, picture_transform
 
@@ -19,16 +19,19 @@ from helpers import as_picture, assert_same_verdicts, image_model, images, pictu
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_quick_linear_layer_has_the_same_values_and_gradients(shape, bias, monkeypatch):
     monkeypatch.setattr("shiftguard.core.stats.products.IS_QUICKER", True)
-    layer = QuickLinear(256, 300, bias).requires_grad_(False)
+    layer = nn.Linear(256, 300, bias).requires_grad_(False)
     values, results = torch.randn(shape, requires_grad=True), []
-    for output in (layer(values), F.linear(values, layer.weight, layer.bias)):
+    with QuickProducts():
+        quick = layer(values)
+    for output in (quick, F.linear(values, layer.weight, layer.bias)):
         results.append((output.relu_(), *torch.autograd.grad(output.square().sum(), values)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_a_quick_linear_layer_can_still_be_trained():
-    layer = QuickLinear(256, 300)
-    layer(torch.randn(64, 256)).sum().backward()
+    layer = nn.Linear(256, 300)
+    with QuickProducts():
+        layer(torch.randn(64, 256)).sum().backward()
     assert layer.weight.grad.any()
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torchvision import transforms
 
 import shiftguard as sg
-from shiftguard.modalities.image.preprocessing import ImageRecipe, as_recipe
+from shiftguard.modalities.image.recipe import ImageRecipe, as_recipe
 
 from helpers import as_picture, blobs, image_model, images, text_model, texts, tokenizer
 

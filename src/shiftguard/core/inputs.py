@@ -24,6 +24,7 @@ class Inputs:
     # For each entry that opens a row with a prompt and its response: that row. Else None.
     exchanges: tuple[str | None, ...] | None = None
     encoder: "Inputs | None" = None  # the same rows, as a second encoder takes them
+    decoded_on_device: bool = False  # so the pixels are not to be read back
     tiles: Tensor | None = None  # [rows, down, across, *an entry]: all of each image, for patches
 
     @property
@@ -119,7 +120,8 @@ class Inputs:
 
     def digests(self) -> Tensor:
         """[rows]: equal for rows that the model cannot tell apart, whatever their padding."""
-        main = (self.main if self.tiles is None else self.tiles).cpu()
+        main = self.main if self.tiles is None else self.tiles
+        main = (_checksums(main) if self.decoded_on_device else main).cpu()
         rows: Any
         if self.mask is None or main.shape[:2] != self.mask.shape:
             rows = main.flatten(1).contiguous().view(torch.uint8).numpy()
@@ -139,3 +141,9 @@ class Inputs:
         kwargs = {name: apply(value) for name, value in self.kwargs.items()}
         args = tuple(map(apply, self.args))
         return replace(self, args=args, kwargs=kwargs, tiles=apply(self.tiles))
+
+
+def _checksums(pixels: Tensor) -> Tensor:
+    """[rows, channels, height], in whole numbers, which any device adds up alike."""
+    odd = 2 * torch.arange(pixels.shape[-1], device=pixels.device) ** 2 + 1
+    return (pixels.float().contiguous().view(torch.int32) * odd).sum(-1)

@@ -23,9 +23,9 @@ def layout(pixels: Tensor) -> Tensor:
 
 def sketch(inputs: Inputs) -> Tensor:
     """[rows, SIDE²]: an image's layout, a text's bag of tokens, or a vector's projection."""
-    main = inputs.main.cpu()
     if inputs.are_images:
-        return layout(main)
+        return layout(inputs.main)
+    main = inputs.main.cpu()
     if main.is_floating_point() or inputs.mask is None or main.shape != inputs.mask.shape:
         values = main.flatten(1).float()
         return values @ _directions(_BUCKETS)[torch.arange(values.shape[1]) % _BUCKETS]

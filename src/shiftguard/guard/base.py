@@ -3,12 +3,14 @@
 import copy
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 from shiftguard.adapters import Adapter, Feed
 from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.digests import digest
 from shiftguard.data import Batch, Source, open_data
+from shiftguard.data.prefetch import prefetch
 from shiftguard.data.prepared import Prepared
 from shiftguard.detectors import Detector
 from shiftguard.detectors.with_outliers import WithOutliers
@@ -16,6 +18,7 @@ from shiftguard.drift.monitor import DriftMonitor
 from shiftguard.errors import require
 from shiftguard.feedback.accuracy import Accuracy
 from shiftguard.feedback.classes import OnFirstProbe
+from shiftguard.guard import captured
 from shiftguard.guard.extraction import prepared_batches
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.judging import judge, judge_adapted, watch
@@ -79,7 +82,9 @@ class BaseGuard:
 
     @property
     def runtime(self) -> str:
-        """What runs the model now: "PyTorch" or "ONNX Runtime"."""
+        """What runs the model now: "PyTorch", "ONNX Runtime" or "CUDA graph"."""
+        if captured.is_captured(self.fitted):
+            return "CUDA graph"
         accelerator = self.model.accelerator
         return Engine.name if self.model.int8 or (accelerator and accelerator.is_on) else "PyTorch"
 
@@ -121,7 +126,9 @@ class BaseGuard:
         Raises:
             ShiftguardError: The guard is not fitted, or the model cannot take this data.
         """
-        return self._verdict([judged for _, judged in self.judged(inputs)])
+        if self.adapter or self.model.device.type not in captured.DEVICES:
+            return self._verdict([judged for _, judged in self.judged(inputs)])
+        return self._verdict(list(self._judged_ahead(inputs)))
 
     def stream(self, inputs: Any) -> Iterator[Verdict]:
         """Judges as a call does, in constant memory.
@@ -201,6 +208,18 @@ class BaseGuard:
         self.require_fitted()
         batches = prepared_batches(self.model, self._open(inputs), self.fitted.batch_size)
         return ((prepared.batch, self._judge(prepared)) for prepared in batches)
+
+    def _judged_ahead(self, inputs: Any) -> Iterator[Judged]:
+        """The monitor reads one batch while a GPU runs the next."""
+        self.require_fitted()
+        (model, fitted, stream), source = self.__getstate__(), self._open(inputs)
+        batches = prepared_batches(model, source, fitted.batch_size)
+        judged = map(plain_tensors()(partial(judge, model, fitted)), batches)
+        several = source.size is not None and source.size > fitted.batch_size
+        for batch in prefetch(judged) if several and model.example is not None else judged:
+            with self._lock:
+                batch = watch(stream, batch)
+            yield batch
 
     def _judge(self, prepared: Prepared) -> Judged:
         """Without an adapter, threads run the model side by side."""

@@ -49,7 +49,11 @@ class CalibrationSet:
     def _with_frequent(self, threshold: Threshold) -> Threshold:
         if len(self.frequent_data):
             features = self.frequent_data.map(lambda signals: signals.features)
-            threshold.frequent = FrequentInputs.fit(features, self.frequent.input, self.model.dtype)
+            threshold.frequent = FrequentInputs.fit(
+                features,
+                self.frequent.input,
+                torch.bfloat16 if self.model.int8 else self.model.dtype,
+            )
         return threshold
 
     def calibrated(self, fitted: Fitted, measure: Measure) -> Fitted:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from shiftguard.adapters import Feed
 from shiftguard.core import Signals
+from shiftguard.core.transfers import on_the_host
 from shiftguard.data.prepared import Prepared
+from shiftguard.guard.captured import replayed
 from shiftguard.guard.extraction import NOT_FINITE
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.step import Columns, columns, step
@@ -22,7 +24,9 @@ def judge(model: TappedModel, fitted: Fitted, prepared: Prepared) -> Judged:
     """By the unadapted model. It touches no stream, so threads and ranks may do it side by side."""
     if prepared.inputs is None:
         return _judged(model, fitted, prepared, None)
-    signals, found = step(model, fitted, prepared.inputs)
+    signals, found = None, replayed(model, fitted, prepared.inputs)
+    if found is None:
+        signals, found = step(model, fitted, prepared.inputs)
     if "observed" in found:
         found["digests"] = prepared.inputs.digests()
     return _judged(model, fitted, prepared, (signals, found))
@@ -53,16 +57,20 @@ def _marked(judged: Judged, stream: Stream, drifted: Tensor) -> Judged:
 
 
 def _judged(
-    model: TappedModel, fitted: Fitted, prepared: Prepared, result: tuple[Signals, Columns] | None
+    model: TappedModel,
+    fitted: Fitted,
+    prepared: Prepared,
+    result: tuple[Signals | None, Columns] | None,
 ) -> Judged:
     batch, ran = prepared.batch, [error is None for error in prepared.errors]
     texts, detector = model.modality.texts(batch.items), fitted.detector
     explanations = [None] * len(batch) if texts and detector and detector.explains else None
     if result is None or prepared.inputs is None:
         return Judged(batch.sources, prepared.errors, ran, texts, explanations)
-    signals, found = result[0], {name: column.cpu() for name, column in result[1].items()}
+    signals, found = result[0], result[1] if model.device.type == "cpu" else on_the_host(result[1])
     if (
         texts
+        and signals
         and detector
         and explanations
         and (flagged := found["unknown"] & found["judged"]).any()

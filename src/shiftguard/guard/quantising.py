@@ -62,8 +62,8 @@ def _quantised(model: TappedModel, batches: list[Inputs], needs: list[Need]) -> 
     other = copy.copy(model)
     other.int8 = Int8(graph, str(layout), sorted(passes.layer_names(needs)))
     compared = [x for at, x in enumerate(batches) if at % _FOR_RANGES]
-    both = (Signals.concatenate(list(map(x, compared))) for x in (model, other))
-    other.int8.agreement = found = _agreement(*both, model.logit_task == "classification")
+    exact, rounded = (Signals.concatenate(list(map(x, compared))) for x in (model, other))
+    other.int8.agreement = found = _agreement(exact, rounded, model.logit_task == "classification")
     require(
         found.error <= _MOST_ERROR
         and (found.labels is None or found.labels >= _LEAST_LABELS)

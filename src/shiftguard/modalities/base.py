@@ -1,9 +1,7 @@
 """What every modality is. A row that cannot be judged gets an error, and is left out."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Inputs, Ragged
 from shiftguard.errors import ShiftguardError, first_line
+from shiftguard.modalities.workers import in_threads
 from shiftguard.parts import Part
 
 Items = Sequence[Any] | Tensor | Mapping[str, Tensor]
@@ -74,6 +73,10 @@ class Modality(Part):
 
     def for_model(self, module: nn.Module) -> Self:
         """With what only the model can tell about its input."""
+        return self
+
+    def on_device(self, device: torch.device) -> Self:
+        """One that may decode on the model's device."""
         return self
 
     def paired(self, pairing: Pairing) -> Self:
@@ -159,18 +162,15 @@ class Modality(Part):
         return self.decode(item)
 
     def _decode_all(self, items: Sequence[Any]) -> list[Any]:
-        def decode(item: Any) -> Any:
-            try:
-                return self._decode_row(item) if self.needs_decoding(item) else item
-            except ShiftguardError as error:
-                return error
+        if self.decodes_in_threads and any(map(self.needs_decoding, items)):
+            return in_threads(self._row_or_error, items)
+        return list(map(self._row_or_error, items))
 
-        # The model needs most of the cores when it runs on them; Pillow releases the GIL.
-        workers = min(len(items), (os.cpu_count() or 1) // 2, 16)
-        if workers < 2 or not self.decodes_in_threads or not any(map(self.needs_decoding, items)):
-            return list(map(decode, items))
-        with ThreadPoolExecutor(workers) as pool:
-            return list(pool.map(decode, items))
+    def _row_or_error(self, item: Any) -> Any:
+        try:
+            return self._decode_row(item) if self.needs_decoding(item) else item
+        except ShiftguardError as error:
+            return error
 
 
 def _unmarked(items: Items) -> Items:

@@ -13,7 +13,8 @@ from torch import Tensor
 from shiftguard.core import Inputs
 from shiftguard.errors import require
 from shiftguard.modalities.base import Errors, Items, Modality, Shifted
-from shiftguard.modalities.image.preprocessing import ImageRecipe, Images
+from shiftguard.modalities.image.preprocessing import Images
+from shiftguard.modalities.image.recipe import ImageRecipe
 
 _COLOUR = (200, 100, 30)
 

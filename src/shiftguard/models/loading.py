@@ -14,7 +14,7 @@ from shiftguard.core import plain_tensors
 from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality, Vectors
-from shiftguard.modalities.image.preprocessing import ImageRecipe
+from shiftguard.modalities.image.recipe import ImageRecipe
 from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
 from shiftguard.models import hub, sentences, texts, zero_shot
 from shiftguard.models.checkpoints import load_checkpoint
@@ -127,6 +127,8 @@ def load_model(
         )
         modality = replace(modality, draft=True)
     tapped = TappedModel(module, opened.name, modality, **described)
+    if isinstance(modality, ImageRecipe) and accelerate:
+        tapped.modality = modality.quickest_for(tapped.device).on_device(tapped.device)
     if tapped.pooling:
         tapped.pooling.to(tapped.device)
     tapped = tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)

@@ -21,6 +21,8 @@ _CHANNELS = 256  # of each of several layers; wider ones are averaged in groups
 class WholeImageNeed(Need):
     """What is read from all of an image, so that `fit` must see to it that none is cut off."""
 
+    portable = True
+
     def settled(self, model: TappedModel) -> "Need":
         """The need for a model that has been traced."""
         return self

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality
-from shiftguard.modalities.image.preprocessing import ImageFunction, TimmTransform, as_recipe
+from shiftguard.modalities.image.preprocessing import ImageFunction, TimmTransform
+from shiftguard.modalities.image.recipe import as_recipe
 from shiftguard.modalities.text.tokenizer import TextFunction
 from shiftguard.models.augmentation import require_repeatable
 from shiftguard.models.hub import as_processor, is_transformer

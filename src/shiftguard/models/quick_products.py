@@ -14,13 +14,16 @@ _LEAST_SHARE, _LEAST_WEIGHTS = 0.5, 2**20
 
 def pays(module: nn.Module) -> bool:
     """The mode costs a little for every operator of the pass."""
-    linear = sum(
-        x.in_features * x.out_features for x in module.modules() if isinstance(x, nn.Linear)
+    linear, convolving = (
+        sum(
+            x.numel()
+            for layer in module.modules()
+            if isinstance(layer, kind)
+            for x in layer.parameters()
+        )
+        for kind in (nn.Linear, nn.Conv2d)
     )
-    total = sum(
-        x.numel() for x in module.modules() if isinstance(x, nn.Conv2d) for x in x.parameters()
-    )
-    return products.IS_QUICKER and linear > max(_LEAST_WEIGHTS, _LEAST_SHARE * total)
+    return products.IS_QUICKER and linear > max(_LEAST_WEIGHTS, _LEAST_SHARE * convolving)
 
 
 class QuickProducts(TorchFunctionMode):

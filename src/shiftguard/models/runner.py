@@ -96,6 +96,7 @@ class Runner:
         weights = (*self.module.parameters(), *self.module.buffers())
         reference = next((x for x in weights if x.is_floating_point()), torch.empty(0))
         self.device, self.dtype = reference.device, reference.dtype
+        self.modality = self.modality.on_device(self.device)
         self.is_plain_cpu = reference.is_cpu and self.dtype == torch.float32
         self._quickens = self.is_plain_cpu and quick_products.pays(self.module)
 

@@ -68,7 +68,9 @@ def same_columns(
     def close(x: Tensor, y: Tensor) -> bool:
         if x.shape != y.shape or not y.is_floating_point():
             return torch.equal(x, y)
+        same_gaps = torch.equal(x.isfinite(), y.isfinite())
         rounding = max(rounding_of(dtype), rounding_of(y.dtype))
+        x, y = (z.nan_to_num(0, 0, 0) for z in (x, y)) if same_gaps else (x, y)
         return bool(widen(x - y).norm() <= rounding * widen(y).norm())
 
     return ours.keys() == theirs.keys() and all(close(ours[x], theirs[x]) for x in ours)

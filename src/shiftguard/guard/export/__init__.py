@@ -1,32 +1,27 @@
 """A guard as one ONNX file: model, detector and threshold, with the preprocessing beside them."""
 
 import copy
-import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
+from onnxscript import ir
 
 from shiftguard.adapters import Adapter, Neo
 from shiftguard.adapters._shared.remedy import CorrectingAdapter
 from shiftguard.core import widen
 from shiftguard.core.files import replacing
-from shiftguard.errors import ShiftguardError, UnsoundError, extra, first_line, require
+from shiftguard.errors import ShiftguardError, UnsoundError, require, root_cause
+from shiftguard.guard.export.checking import require_agreement
 from shiftguard.guard.export.graph import Graph
 from shiftguard.guard.export.metadata import metadata
 from shiftguard.guard.export.samples import keeps_size, sample
 from shiftguard.guard.fitted import Fitted
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
-
-with extra("onnx"):
-    from onnxscript import ir
-    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
-
-    from shiftguard.guard.export.checking import require_agreement
+from shiftguard.models.accelerate.conversion import PASS_OPSET, converted
+from shiftguard.models.accelerate.quantisation import spliced
 
 MAX_BYTES = 2**31 - 2**24  # one protobuf message, with room for the graph
 OPSET = 18
@@ -45,7 +40,7 @@ def export(model: TappedModel, fitted: Fitted, adapter: Adapter | None, path: Pa
     )
     model(sample(model, rows=3).for_guard, fitted.needs(model))
     graph = Graph(model, fitted, adapter, sample(model, rows=3, long=True).for_graph)
-    if any(keeps_size(port.model) for port in graph.ports):
+    if not model.int8 and any(keeps_size(port.model) for port in graph.ports):
         with suppress(ShiftguardError):  # the model takes only the size that it was fitted on
             return _write(graph, path, any_size=True)
     return _write(graph, path, any_size=False)
@@ -107,31 +102,16 @@ def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | N
 
 
 def _convert(graph: Graph, any_size: bool) -> ir.Model:
-    with _quiet():
-        program = torch.onnx.export(
-            graph,
-            graph.arguments(),
-            input_names=graph.input_names,
-            output_names=graph.output_names,
-            dynamic_shapes=(graph.dynamic_axes(any_size),),
-            opset_version=OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
-    return program.model
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, and what matters is checked afterwards."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
+    in_int8 = [x.int8 for x in (graph.model, graph.model.encoder) if x and x.int8]
+    exported = converted(
+        graph,
+        graph.arguments(),
+        input_names=graph.input_names,
+        output_names=graph.output_names,
+        dynamic_shapes=(graph.dynamic_axes(any_size),),
+        opset_version=PASS_OPSET if in_int8 else OPSET,
+    )
+    return ir.from_proto(spliced(ir.to_proto(exported), in_int8)) if in_int8 else exported
 
 
 @contextmanager
@@ -141,12 +121,9 @@ def _naming_failures(graph: Graph) -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # the exporter and the runtime share no base class
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
         method = graph.fitted.detector or graph.adapter
         raise ShiftguardError(
             f"{graph.model.title} with {method} cannot be "
-            f"exported: {first_line(cause)[:300].rstrip('.')}. Nothing was written. "
+            f"exported: {root_cause(error)}. Nothing was written. "
             "`shiftguard serve` runs any guard."
         ) from error

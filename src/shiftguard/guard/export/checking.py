@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import Tensor
 
@@ -12,17 +11,15 @@ from shiftguard.guard.export.graph import Graph
 from shiftguard.guard.export.samples import sample
 from shiftguard.guard.step import columns
 from shiftguard.guard.stream import Stream
+from shiftguard.models.accelerate.engine import session_of
 
 # None is the size that the graph was traced at. The last takes NEO past its warm-up.
 BATCH_SIZES = (1, 2, 16)
-TOLERANCE = 2e-3
+TOLERANCE, INT8_TOLERANCE = 2e-3, 0.1  # in int8, a last bit can tip a rounding
 
 
 def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # failures arrive as exceptions
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = session_of(path.read_bytes(), {})
     fitted = graph.fitted
     for rows in BATCH_SIZES:
         inputs = sample(graph.model, rows, long=rows == 2, larger=rows % 7 if any_size else 0)
@@ -42,15 +39,17 @@ def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
         for name, values in found.items():
             scale = fitted.threshold.scores if name == "score" and fitted.threshold else None
             require(
-                _agree(values, expected[name], scale),
+                _agree(
+                    values, expected[name], scale, INT8_TOLERANCE if graph.model.int8 else TOLERANCE
+                ),
                 f"ONNX Runtime and PyTorch disagree on `{name}` for a batch of {rows}",
             )
 
 
-def _agree(found: Tensor, expected: Tensor, scale: Tensor | None) -> bool:
+def _agree(found: Tensor, expected: Tensor, scale: Tensor | None, tolerance: float) -> bool:
     """Up to rounding, which near zero is measured by the spread of `scale`."""
     if found.shape != expected.shape:
         return False
     found, expected = found.double(), expected.double()
     floor = float(expected.abs().mean() if scale is None else scale.std())
-    return torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE * floor)
+    return torch.allclose(found, expected, rtol=tolerance, atol=tolerance * floor)

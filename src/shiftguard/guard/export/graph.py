@@ -63,13 +63,13 @@ class Graph(nn.Module):
         self, model: TappedModel, fitted: Fitted, adapter: Adapter | None, example: Inputs
     ) -> None:
         super().__init__()
-        model = model.fork()  # which runs its module in place
+        model = model.in_place()
         self.network = model.module  # as a submodule, its weights keep their names
         self.model, self.fitted, self.example = model, fitted, example
         self.adapter = adapter if isinstance(adapter, HeadAdapter) else None
         self.ports = [Port(model, example)]
         if model.encoder:
-            model.encoder = model.encoder.fork()
+            model.encoder = model.encoder.in_place()
             self.encoder = model.encoder.module
             if example.encoder is not None:
                 self.ports.append(Port(model.encoder, example.encoder, "encoder_"))

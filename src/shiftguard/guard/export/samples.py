@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from shiftguard.core import Inputs
 from shiftguard.errors import require
-from shiftguard.modalities.image.preprocessing import ImageRecipe, Images
+from shiftguard.modalities.image.preprocessing import Images
+from shiftguard.modalities.image.recipe import ImageRecipe
 from shiftguard.modalities.text.rows import Pair
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel

@@ -123,7 +123,7 @@ def _naming_failures() -> Iterator[None]:
 def _read(item: Any, at_least: int | None) -> Image.Image | NDArray[Any]:
     """Upright, and as an array where it has more than 8 bits."""
     if is_picture_array(item):
-        _require_size(item.shape[1], item.shape[0])
+        require_size(item.shape[1], item.shape[0])
         return np.asarray(item.cpu() if isinstance(item, Tensor) else item)
     if isinstance(item, Image.Image):
         require(item.tell() or len(_pages(item)) == 1, _SEVERAL)
@@ -165,7 +165,7 @@ def _pages(image: Image.Image) -> list[int]:
     return pages or [0]
 
 
-def _require_size(width: int, height: int) -> None:
+def require_size(width: int, height: int) -> None:
     require(
         0 < width * height <= MAX_PIXELS,
         f"the image has {width} x {height} pixels; the limit is {MAX_PIXELS:,} in all",
@@ -177,7 +177,7 @@ def _require_size(width: int, height: int) -> None:
 
 
 def _upright(image: Image.Image, at_least: int | None) -> Image.Image | NDArray[Any]:
-    _require_size(*image.size)
+    require_size(*image.size)
     if at_least:
         image.draft(None, (at_least, at_least))
     tags = getattr(image, "tag_v2", {})

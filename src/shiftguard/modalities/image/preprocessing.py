@@ -1,4 +1,4 @@
-"""Image preprocessing. What can be written down as numbers is, so that it can be saved."""
+"""Images as a modality, with a preprocessing of timm's, of transformers' or of the user's."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -127,42 +126,6 @@ class Images(Vectors):
         return tuple(x.flatten(1).median(1).values[:, None, None] for x in (black, white))  # type: ignore[return-value]
 
 
-class ImageRecipe(Images, tag="image-recipe"):
-    """Resize, crop the centre, scale to 0-1 and normalise, as timm and torchvision do."""
-
-    resize: list[int] | None  # [short side] or [height, width]
-    crop: list[int] | None  # [height, width]
-    interpolation: str
-    mean: list[float]
-    std: list[float]
-    draft: bool = False  # decode large JPEGs at a reduced size
-
-    def _at_least(self) -> int | None:
-        # Twice the final size leaves the resampling filter something to smooth.
-        return 2 * max(self.resize) if self.draft and self.resize else None
-
-    def transform(self, image: Image.Image) -> Any:
-        if self.resize:
-            if len(self.resize) == 1:
-                size = [int(self.resize[0] * side / min(image.size)) for side in image.size]
-            else:
-                size = self.resize[::-1]
-            image = image.resize((size[0], size[1]), Image.Resampling[self.interpolation.upper()])
-        if self.crop:
-            height, width = self.crop
-            left, top = (
-                round(spare / 2) if spare >= 0 else int(spare / 2)
-                for spare in (image.width - width, image.height - height)
-            )
-            image = image.crop((left, top, left + width, top + height))
-        # NumPy, since torch would start a team of threads beside the model's.
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
-        pixels /= np.float32(255)
-        pixels -= np.array(self.mean, np.float32)[:, None, None]
-        pixels /= np.array(self.std, np.float32)[:, None, None]
-        return pixels
-
-
 class TimmTransform(Images, tag="timm-transform"):
     """The few timm configurations that are no `ImageRecipe`."""
 
@@ -202,33 +165,3 @@ class ImageFunction(Images):
 
     def transform(self, image: Image.Image) -> Any:
         return self.function(image)
-
-
-def as_recipe(transform: Any) -> ImageRecipe | None:
-    """Reads a torchvision preset, or a Compose of Resize, CenterCrop, ToTensor and Normalize."""
-    if type(transform).__name__ == "ImageClassification":
-        return ImageRecipe(
-            list(transform.resize_size),
-            list(transform.crop_size) * 2,
-            transform.interpolation.value,
-            list(transform.mean),
-            list(transform.std),
-        )
-    listed = getattr(transform, "transforms", None)
-    listed = listed if isinstance(listed, list) else [transform]
-    steps = {type(step).__name__.removeprefix("Maybe"): step for step in listed}
-    usual = [name for name in ("Resize", "CenterCrop", "ToTensor", "Normalize") if name in steps]
-    stock = all(type(step).__module__.startswith(("torchvision.", "timm.")) for step in listed)
-    if not stock or list(steps) != usual or len(steps) < len(listed) or "ToTensor" not in steps:
-        return None
-    resize, crop, normalise = (steps.get(x) for x in ("Resize", "CenterCrop", "Normalize"))
-    interpolation = getattr(resize.interpolation, "value", None) if resize else "bilinear"
-    if interpolation not in ("bilinear", "bicubic", "lanczos") or (resize and resize.max_size):
-        return None
-    return ImageRecipe(
-        np.ravel(resize.size).tolist() if resize else None,
-        list(crop.size) if crop else None,
-        interpolation,
-        torch.as_tensor(normalise.mean if normalise else 0.0).flatten().tolist(),
-        torch.as_tensor(normalise.std if normalise else 1.0).flatten().tolist(),
-    )

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shiftguard.core import Inputs
@@ -42,19 +41,24 @@ def hurry() -> Iterator[None]:
         _hurried.reset(token)
 
 
+def is_hurried() -> bool:
+    return _hurried.get()
+
+
 @dataclass(eq=False)
 class _Kind:
     """The passes that one graph serves."""
 
     seconds: float = 0.0  # that they have taken eagerly
     due: float = 0.0  # when to try for an engine next
+    has_failed: bool = False
     starter: threading.Thread | None = None
     engine: Engine | None = None
     checks: Counter[Any] = field(default_factory=Counter)
     ratios: list[float] = field(default_factory=list)  # of the engine's time to the eager one
 
     def give_up(self, reason: str) -> None:
-        self.engine, self.due = None, torch.inf
+        self.engine, self.has_failed = None, True
         log.info("The model stays in PyTorch, since %s.", reason)
 
 
@@ -123,11 +127,11 @@ class Accelerator:
             return self._kinds.get((layout, names))
 
     def _start(self, kind: _Kind, run: Run, needs: Collection[Need]) -> None:
-        hurried = _hurried.get()
+        hurried = is_hurried()
         if hurried and (starter := kind.starter):
             starter.join()
         with self._lock:
-            due = kind.due < torch.inf if hurried else kind.seconds >= kind.due
+            due = (hurried or kind.seconds >= kind.due) and not kind.has_failed
             taken = sum(bool(x.engine or x.starter) for x in self._kinds.values())
             if not due or kind.starter or kind.engine or taken >= _MOST_ENGINES:
                 return

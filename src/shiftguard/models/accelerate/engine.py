@@ -1,5 +1,7 @@
 """A graph in ONNX Runtime, on the CPU."""
 
+import atexit
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +9,9 @@ import torch
 from torch import Tensor
 
 from shiftguard.models.accelerate.passes import Shown
+
+_starting = threading.Lock()
+atexit.register(_starting.acquire, timeout=60)  # a thread that is cut off in there aborts Python
 
 
 def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> Any:
@@ -26,7 +31,8 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
         options.add_external_initializers_from_files_in_memory(
             list(weights), files, list(map(len, files))
         )
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    with _starting:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 class Engine:

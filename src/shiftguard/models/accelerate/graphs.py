@@ -39,7 +39,11 @@ def cache_folder() -> Path:
 def require_convertible(job: Pass) -> None:
     weights = {x.data_ptr(): x.nbytes for x in shipping.weights_of(job.network).values()}
     require(sum(weights.values()) <= _MOST_BYTES, "its weights take more than 1 GB")
-    for layer in job.network.modules():
+    require_no_hooks(job.network)
+
+
+def require_no_hooks(module: nn.Module) -> None:
+    for layer in module.modules():
         hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
         require(all(map(_is_known, hooks)), "it has hooks, which a graph would not call")
 

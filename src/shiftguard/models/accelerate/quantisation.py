@@ -47,7 +47,7 @@ def quantised(graph: bytes, weights: Mapping[str, Tensor], rows: Sequence[list[T
                 )
             model = onnx.load(path)
     _scale_each_token(model)
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 class _Rows(CalibrationDataReader):  # type: ignore[misc]
@@ -99,11 +99,10 @@ def _scale_each_token(model: onnx.ModelProto) -> None:
         yield node("MatMulIntegerToFloat", inputs, [f"{y} unscaled"], domain=_RUNTIME)
         yield node("Mul", [f"{y} unscaled", f"{x} scale"], [y])
 
-    nodes = [
-        new
-        for x in graph.node
-        for new in (product(x.input[0], weights[y], y) if (y := x.output[0]) in weights else [x])
-    ]
+    nodes: list[onnx.NodeProto] = []
+    for old in graph.node:
+        output = old.output[0]
+        nodes += product(old.input[0], weights[output], output) if output in weights else [old]
     tensors = [*graph.initializer, *(numpy_helper.from_array(x, k) for k, x in constants.items())]
     read = {name for x in nodes for name in x.input} | {x.name for x in graph.output}
     kept = [x for x in tensors if x.name in read]

@@ -1,0 +1,156 @@
+"""Long jobs move to ONNX Runtime, and no verdict changes for it."""
+
+import copy
+import logging
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+import shiftguard as sg
+from shiftguard.core import Inputs
+from shiftguard.models.accelerate import accelerator, graphs, passes
+from shiftguard.models.accelerate.engine import Engine
+
+from helpers import assert_same_verdicts, image_model, images, text_model, texts, tokenizer
+
+PIXELS = images(40, seed=1)[0]
+ENGINE = "ONNX Runtime"
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_speed(monkeypatch):
+    monkeypatch.setattr(accelerator, "_SLOWER", float("inf"))
+
+
+def both(model, data, **options):
+    return (sg.Guard(model, accelerate=x, **options).fit(data) for x in (True, False))
+
+
+def job_of(model):
+    tapped = sg.Guard(model, detector=None).model
+    tapped.trace(Inputs((PIXELS,)))
+    return passes.Pass(tapped.run(Inputs((PIXELS,))), ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("cnn", {}), ("vit", {"head": "probe"}), ("vit", {"detector": "patchcore"})],
+)
+def test_the_engine_answers_as_the_plain_module(kind, options, converting_here):
+    fast, plain = both(image_model(kind), images(200), **options)
+    assert fast.runtime == "PyTorch" and fast.warm_up(PIXELS[:4]).drift.rows == 0
+    for rows in (*PIXELS[:4].split(1), PIXELS[4:]):
+        assert_same_verdicts(fast(rows), plain(rows), tolerance=2e-3)
+    assert (fast.runtime, plain.warm_up(PIXELS).runtime) == (ENGINE, "PyTorch")
+
+
+def test_texts_of_any_length_take_one_graph(converting_here):
+    fast, plain = both(text_model(), texts(200), preprocess=tokenizer())
+    rows = texts(30, seed=1)[0]
+    rows += [" ".join(rows), rows[0].split()[0]]
+    fast.warm_up(rows[:3])
+    for some in (rows, rows, rows, rows[-1:], rows[-2:-1]):
+        assert_same_verdicts(fast(some), plain(some), tolerance=2e-3)
+    assert fast.runtime == ENGINE and len(converting_here) == 1
+
+
+def test_a_long_job_moves_by_itself_and_the_next_takes_the_cached_graph(monkeypatch):
+    """The graph holds no weight, so it serves another checkpoint of the architecture."""
+    monkeypatch.setattr(accelerator, "LOAD_AFTER", 0.01)
+    for build_after in (0.02, float("inf")):
+        monkeypatch.setattr(accelerator, "BUILD_AFTER", build_after)
+        model = timm.create_model("test_resnet", num_classes=5).eval()
+        guard, deadline = sg.Guard(model, detector=None), time.monotonic() + 300
+        while guard.runtime != ENGINE and time.monotonic() < deadline:
+            guard(PIXELS)
+            time.sleep(0.2)
+        with ThreadPoolExecutor(3) as pool:
+            for verdict in pool.map(guard, [PIXELS] * 6):
+                torch.testing.assert_close(verdict.logits, model(PIXELS), atol=1e-4, rtol=1e-4)
+        assert guard.runtime == ENGINE
+        saved = b"".join(x.read_bytes() for x in graphs.cache_folder().iterdir())
+        assert model.fc.weight[0, :4].detach().numpy().tobytes() not in saved
+
+
+def test_a_model_of_the_users_own_is_converted_and_never_cached():
+    class Own(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.clamp(-limit, limit))
+
+    limit, before = 1.5, set(graphs.cache_folder().iterdir())
+    model = Own(*image_model()).eval()
+    guard = sg.Guard(model, detector=None).warm_up(PIXELS)
+    torch.testing.assert_close(guard(PIXELS).logits, model(PIXELS), atol=1e-4, rtol=1e-4)
+    assert guard.runtime == ENGINE and set(graphs.cache_folder().iterdir()) == before
+
+
+def test_the_cache_tells_models_apart_by_all_but_their_weights():
+    def place(slope=0.1, width=8):
+        layers = nn.Conv2d(3, width, 16), nn.LeakyReLU(slope), nn.Flatten(), nn.Linear(width, 3)
+        return graphs._place(job_of(nn.Sequential(*layers)))
+
+    assert place() == place() is not None
+    assert len({place(), place(slope=0.2), place(width=9)}) == 3
+
+
+def test_a_model_that_branches_on_its_data_stays_in_pytorch(converting_here, caplog):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x / 255 if x.max() > 100 else x)
+
+    model = Branching(*image_model()).eval()
+    with caplog.at_level(logging.INFO, "shiftguard"):
+        guard = sg.Guard(model, detector=None).warm_up(PIXELS)
+    assert guard.runtime == "PyTorch" and "stays in PyTorch" in caplog.text
+    torch.testing.assert_close(guard(255 * PIXELS).logits, model(255 * PIXELS), atol=1e-4, rtol=0)
+
+
+def test_a_users_hook_goes_on_being_called(converting_here):
+    model, calls = image_model(), []
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    guard = sg.Guard(model, detector=None).warm_up(PIXELS)
+    calls.clear()
+    guard(PIXELS)
+    assert calls and guard.runtime == "PyTorch"
+
+
+def test_an_engine_that_errs_on_one_size_is_dropped_before_it_answers(converting_here, monkeypatch):
+    run = Engine.__call__
+    wrong = lambda *x: {k: y + (len(y) == 1) for k, y in run(*x).items()}  # noqa: E731
+    monkeypatch.setattr(Engine, "__call__", wrong)
+    model = image_model()
+    guard = sg.Guard(model, detector=None).warm_up(PIXELS)
+    assert guard.runtime == ENGINE
+    for row in PIXELS[:4].split(1):
+        torch.testing.assert_close(guard(row).logits, model(row), atol=1e-4, rtol=1e-4)
+    assert guard.runtime == "PyTorch"
+
+
+def test_a_frozen_correction_runs_in_the_engine_with_its_own_weights(converting_here):
+    fast, plain = both(image_model(), images(400), adapter="covariance")
+    hazy = 0.25 * images(100, seed=2)[0] + 1.5
+    for _ in range(5):
+        with accelerator.hurry():
+            assert_same_verdicts(fast(hazy), plain(hazy), tolerance=0.05)
+    assert fast.adapter.network.fork.accelerator.is_on
+
+
+def test_a_guard_with_an_engine_can_be_copied_and_saved(converting_here, tmp_path):
+    model = image_model()
+    guard = sg.Guard(model).fit(images(200)).warm_up(PIXELS)
+    guard.save(tmp_path)
+    others = [copy.deepcopy(guard), pickle.loads(pickle.dumps(guard)), sg.load(tmp_path, model)]
+    expected = guard(PIXELS)
+    for other in others:
+        assert_same_verdicts(other(PIXELS), expected, tolerance=2e-3)
+
+
+def test_without_acceleration_it_is_the_plain_module_also_after_loading(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=5).eval()
+    sg.Guard(model, detector=None, accelerate=False).save(tmp_path)
+    assert torch.equal(sg.load(tmp_path, model)(PIXELS).logits, model(PIXELS))
