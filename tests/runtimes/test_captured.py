@@ -1,5 +1,6 @@
 """The captured step. Without a GPU, a stand-in replays it into the same tensors."""
 
+import copy
 import logging
 
 import pytest
@@ -39,10 +40,9 @@ def device(request, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "head"), [("cnn", None), ("vit", None), ("cnn", "probe")])
 def test_the_default_step_is_captured_and_answers_as_the_eager_one(device, kind, head):
-    fast, plain = (
-        sg.Guard(image_model(kind), head=head, device=device, accelerate=x).fit(images(200))
-        for x in (True, False)
-    )
+    fast = sg.Guard(image_model(kind), head=head, device=device).fit(images(200))
+    plain = copy.deepcopy(fast)
+    plain.model.accelerate = False
     rows = PIXELS.clone()
     rows[250] = torch.nan
     batches = [*rows[:5].split(1), *rows[5:35].split(5), rows[35:42], rows, 0.2 * rows]

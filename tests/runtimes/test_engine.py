@@ -50,7 +50,7 @@ def test_the_engine_answers_as_the_plain_module(kind, options, converting_here):
 
 
 def test_texts_of_any_length_take_one_graph(converting_here):
-    fast, plain = both(text_model(), texts(200), preprocess=tokenizer())
+    fast, plain = both(text_model(), texts(200)[0], preprocess=tokenizer())
     rows = texts(30, seed=1)[0]
     rows += [" ".join(rows), rows[0].split()[0]]
     fast.warm_up(rows[:3])

@@ -30,7 +30,8 @@ def test_it_keeps_the_accuracy_and_the_promise_and_reports_the_agreement(kind):
     assert 1e-4 < (verdict.logits - exact).norm() / exact.norm() < 0.05
     assert (verdict.label == TRUTH).sum() >= (exact.argmax(1) == TRUTH).sum() - 6
     assert verdict.unknown.float().mean() < 0.07 and not guard.drift.alarm
-    assert guard(3 * torch.randn(50, 3, 16, 16)).unknown.float().mean() > 0.9
+    noise, full = 3 * torch.randn(200, 3, 16, 16), sg.Guard(image_model(kind)).fit(images(300))
+    assert guard(noise).unknown.sum() >= full(noise).unknown.sum() - 10 > 100
     assert guard.agreement.labels > 0.98 and "128 rows" in str(guard.agreement)
     assert guard.runtime == "ONNX Runtime"
 

@@ -1,4 +1,4 @@
-"""torchvision's way through a JPEG, beside Pillow's."""
+"""TorchCodec's way through a JPEG, beside Pillow's."""
 
 import io
 from dataclasses import replace
@@ -32,7 +32,7 @@ def file(size=(120, 90), seed=0, mode="RGB", kind="jpeg", turn=1, **options):
 def batched(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return lambda recipe: replace(recipe, torchvision_from=0).on_device(torch.device(request.param))
+    return lambda recipe: replace(recipe, codec_from=0).on_device(torch.device(request.param))
 
 
 def assert_like_pillow(quick, recipe, files):
@@ -55,7 +55,8 @@ def test_any_mix_of_files_gives_pillows_pixels_and_errors(batched, recipe):
     files = [file((60 + 17 * turn, 150 - 9 * turn), turn, turn=turn) for turn in range(1, 9)]
     files += [file(mode="L"), file(mode="CMYK"), file(kind="png"), file(progressive=True)]
     files += [file((20, 30)), file()[:-900], file()[:400] + b"\xff\xd9", b"", None, file((404, 4))]
-    assert sum(jpegs.Jpeg.of(x, 0) is not None for x in files) >= 10
+    taken = [x for x in (jpegs.Jpeg.of(x, 0) for x in files) if x]
+    assert sum(x is not None for x in jpegs.decoded(taken, torch.device("cpu"))) == 5
     assert_like_pillow(batched(recipe), recipe, files)
 
 
@@ -72,21 +73,21 @@ def test_on_a_cpu_only_large_photos_leave_pillow():
     recipe = PILLOW.quickest_for(torch.device("cpu"))
     small, large = file((640, 480)), file((2400, 1800), turn=6)
     assert torch.equal(recipe.prepare([small])[0].main, PILLOW.prepare([small])[0].main)
-    assert jpegs.Jpeg.of(large, recipe.torchvision_from)
+    assert jpegs.Jpeg.of(large, recipe.codec_from)
     assert_like_pillow(recipe, PILLOW, [small, large])
 
 
 def test_the_decoder_that_set_the_threshold_is_saved(tmp_path):
     model, files = image_model(), [file(seed=seed) for seed in range(120)]
     guard = sg.Guard(model, preprocess=picture_transform())
-    guard = guard.with_modality(replace(guard.model.modality, torchvision_from=0)).fit(files)
+    guard = guard.with_modality(replace(guard.model.modality, codec_from=0)).fit(files)
     guard.save(tmp_path)
     loaded = sg.load(tmp_path, model)
-    assert loaded.model.modality.torchvision_from == 0
+    assert loaded.model.modality.codec_from == 0
     assert torch.equal(loaded(files[:9]).score, guard(files[:9]).score)
 
 
 def test_worker_processes_decode_as_threads_do():
-    recipe, files = replace(PILLOW, torchvision_from=0), [file(kind="png"), b"none"]
+    recipe, files = replace(PILLOW, codec_from=0), [file(kind="png"), b"none"]
     (row, error), own = workers.in_processes(recipe._row_or_error, files), recipe.prepare(files)
     assert torch.equal(recipe.collate([row]).main, own[0].main) and str(error) == own[1][1]

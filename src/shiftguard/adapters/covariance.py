@@ -16,7 +16,6 @@ from shiftguard.adapters._shared.remedy import Remedy
 from shiftguard.adapters.base import Normal
 from shiftguard.core import Inputs, widen
 from shiftguard.errors import UnsoundError
-from shiftguard.models.accelerate.folding import Twin
 from shiftguard.parts import Count, Share, fitted, streaming
 
 _BLOCK = 32  # channels; larger blocks gain little, and take much longer to solve
@@ -114,10 +113,8 @@ class Covariance(Remedy):
             self.moments = self.maps = None
 
     def _mixable(self, norm: str) -> str | None:
-        """The twin has shown which convolutions feed one layer, and nothing else."""
-        twin, layers = self.network.source.twin, self.network.layers
-        for path, merged in twin.folds.items() if isinstance(twin, Twin) else ():
-            if merged == norm and layers[path].groups == 1:
+        for path, fed in self.network.source.folds.items():
+            if fed == norm and self.network.layers[path].groups == 1:
                 return path
         return None
 

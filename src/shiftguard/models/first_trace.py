@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shiftguard.core import Inputs, Signals
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.models import randomness, towers
-from shiftguard.models.accelerate.folding import fast_twin, foldable_layers
+from shiftguard.models.accelerate.folding import Twin, fast_twin, foldable_layers
 from shiftguard.models.head_search import HeadSearch
 from shiftguard.models.heads import HeadSite, main_output
 from shiftguard.models.runner import Need, Run, Runner
@@ -53,7 +53,8 @@ def trace(model: Runner, inputs: Inputs) -> None:
         )
         if foldable:
             other = pair if lone else varied(repeated(example, 3))
-            model.twin = _twin(model, first, other, expected if lone else model.run(other).signals)
+            twin = _twin(model, first, other, expected if lone else model.run(other).signals)
+            model.twin, model.folds = twin if model.accelerate else None, twin.folds if twin else {}
     model.width = expected.features.shape[1]
     model.signature, model.example = example.signature(), example
 
@@ -70,7 +71,7 @@ def _alone(model: Runner, row: Inputs, needs: Collection[Need]) -> Run | None:
     return None if any(isinstance(x, Tensor) and x.shape[:1] != (1,) for x in tensors) else run
 
 
-def _twin(model: Runner, smallest: Run, other: Inputs, expected: Signals) -> Taps | None:
+def _twin(model: Runner, smallest: Run, other: Inputs, expected: Signals) -> Twin | None:
     def agrees(twin: Taps) -> bool:
         batches = (smallest.inputs, smallest.signals), (other, expected)
         return all(alike(model.run(x, (), twin).signals, y, model.dtype) for x, y in batches)

@@ -128,7 +128,7 @@ def load_model(
         modality = replace(modality, draft=True)
     tapped = TappedModel(module, opened.name, modality, **described)
     if isinstance(modality, ImageRecipe) and accelerate:
-        tapped.modality = modality.quickest_for(tapped.device).on_device(tapped.device)
+        tapped.modality = modality.quickest_for(tapped.device)
     if tapped.pooling:
         tapped.pooling.to(tapped.device)
     tapped = tapped.with_probe(None, None) if head == "probe" else replace(tapped, head_path=head)

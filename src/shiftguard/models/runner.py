@@ -87,6 +87,8 @@ class Runner:
     site: HeadSite | None = None
     own_head: Head | None = None
     twin: Taps | None = field(default=None, repr=False)
+    # For each convolution, the BatchNorm layer that it feeds and nothing else, if there is one.
+    folds: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     width: int | None = None  # of the features
     in_pairs: bool = False  # it drops the batch's axis from a lone row, so that is run twice
 

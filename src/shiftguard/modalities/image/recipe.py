@@ -37,8 +37,8 @@ class ImageRecipe(Images, tag="image-recipe"):
     mean: list[float]
     std: list[float]
     draft: bool = False  # decode large JPEGs at a reduced size
-    # JPEGs of so many pixels go to torchvision. It is saved, since the threshold depends on it.
-    torchvision_from: int | None = None
+    # JPEGs of so many pixels go to TorchCodec. It is saved, since the threshold depends on it.
+    codec_from: int | None = None
 
     device: ClassVar[torch.device] = _CPU  # this and the next are no fields to save
     rows_in_threads: ClassVar[int] = 0
@@ -49,7 +49,8 @@ class ImageRecipe(Images, tag="image-recipe"):
         return other
 
     def quickest_for(self, device: torch.device) -> Self:
-        return replace(self, torchvision_from=0 if device.type == "cuda" else jpegs.LARGE)
+        on_gpu = device.type == "cuda" and jpegs.can_decode(device)
+        return replace(self, codec_from=0 if on_gpu else jpegs.LARGE).on_device(device)
 
     def _at_least(self) -> int | None:
         # Twice the final size leaves the resampling filter something to smooth.
@@ -92,7 +93,7 @@ class ImageRecipe(Images, tag="image-recipe"):
 
     @property
     def _in_batches(self) -> bool:
-        return self._is_plain and (self.torchvision_from == 0 or self.device != _CPU)
+        return self._is_plain and (self.codec_from == 0 or self.device != _CPU)
 
     def _decode_row(self, item: Any) -> Any:
         if self._in_batches:
@@ -116,20 +117,18 @@ class ImageRecipe(Images, tag="image-recipe"):
     def _jpeg_crops(self, items: Sequence[Any]) -> list[Tensor | None]:
         """None for a row that is Pillow's. That depends on the file alone, and not on its batch."""
         crops: list[Tensor | None] = [None] * len(items)
-        if self.torchvision_from is None or not self._is_plain:
+        if self.codec_from is None or not self._is_plain:
             return crops
         files = {
-            at: x
-            for at, item in enumerate(items)
-            if (x := jpegs.Jpeg.of(item, self.torchvision_from))
+            at: x for at, item in enumerate(items) if (x := jpegs.Jpeg.of(item, self.codec_from))
         }
-        device = self.device if self.torchvision_from == 0 else _CPU
+        device = self.device if self.codec_from == 0 and jpegs.can_decode(self.device) else _CPU
         for (at, file), pixels in zip(
             files.items(), jpegs.decoded([*files.values()], device), strict=True
         ):
             size, (left, top, right, bottom) = self._geometry(file.size)
             if pixels is not None and right - left <= size[0] and bottom - top <= size[1]:
-                crops[at] = file.resized(pixels, size, self.interpolation)[
+                crops[at] = jpegs.resized(pixels, size, self.interpolation)[
                     :, top:bottom, left:right
                 ]
         return crops
@@ -152,9 +151,7 @@ class ImageRecipe(Images, tag="image-recipe"):
             torch.tensor(x, dtype=torch.float32, device=self.device).view(-1, 1, 1)
             for x in (255, self.mean, self.std)
         )
-        return Inputs(
-            ((pixels / scale - mean) / std,), decoded_on_device=self.torchvision_from == 0
-        )
+        return Inputs(((pixels / scale - mean) / std,), decoded_on_device=self.codec_from == 0)
 
 
 def as_recipe(transform: Any) -> ImageRecipe | None:

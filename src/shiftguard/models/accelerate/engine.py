@@ -23,7 +23,6 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
     options.intra_op_num_threads = torch.get_num_threads()
     options.enable_mem_pattern = False  # it would keep a plan for each length of text
     options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
-    options.add_session_config_entry("session.x64quantprecision", "1")  # lest int8 overflow on AVX2
     for name, value in settings.items():
         setattr(options, name, value)
     files = [x.detach().contiguous().view(-1).view(torch.uint8).numpy() for x in weights.values()]

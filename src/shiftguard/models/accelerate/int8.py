@@ -58,8 +58,8 @@ class Int8(HostPart, tag="int8"):
             raise UnsoundError(f"This needs the model itself, and not its int8 graph. {IN_FLOAT32}")
         require(
             passes.layout(inputs) == self.layout,
-            f"A model in int8 takes only the shape and type that it was fitted on, and these "
-            f"inputs have the shape {tuple(inputs.main.shape[1:])}. Resize them, or fit without int8.",
+            "A model in int8 takes only the shape and type that it was fitted on, and not "
+            f"{tuple(inputs.main.shape[1:])}. Resize the inputs, or fit without int8.",
         )
         found = self._placeholder(inputs) if torch.compiler.is_exporting() else None
         return passes.as_run(model, inputs, needs, found or self.engine(passes.tensors_of(inputs)))

@@ -1,7 +1,8 @@
 """Rewriting a graph in 8-bit integers, so that a row's answer still depends on that row alone.
 
 Convolutions get fixed ranges, from sample rows. The inputs of linear layers have outliers that no
-fixed range suits, so each token is scaled by itself. The head stays in float32.
+fixed range suits, so each token is scaled by itself. The head stays in float32. Weights get 7
+bits, since with 8 the sums would overflow, and the answers differ, on processors without VNNI.
 """
 
 import tempfile
@@ -43,6 +44,7 @@ def quantised(graph: bytes, weights: Mapping[str, Tensor], rows: Sequence[list[T
                     _Rows(model.graph, rows),
                     op_types_to_quantize=_AROUND_CONVOLUTIONS,
                     per_channel=True,
+                    reduce_range=True,
                     activation_type=QuantType.QUInt8,
                 )
             model = onnx.load(path)
@@ -93,7 +95,7 @@ def _scale_each_token(model: onnx.ModelProto) -> None:
             yield node("Div", [x, f"{x} scale"], [f"{x} scaled"])
             yield node("QuantizeLinear", [f"{x} scaled", "step", "middle"], [f"{x} whole"])
         values, w = numpy_helper.to_array(weight), weight.name
-        constants[f"{w} steps"] = steps = np.abs(values).max(0).clip(1e-30) / 127
+        constants[f"{w} steps"] = steps = np.abs(values).max(0).clip(1e-30) / 64
         constants[f"{w} whole"] = np.round(values / steps).astype(np.int8)
         inputs = [f"{x} whole", f"{w} whole", "step", f"{w} steps", "middle"]
         yield node("MatMulIntegerToFloat", inputs, [f"{y} unscaled"], domain=_RUNTIME)
