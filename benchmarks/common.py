@@ -24,6 +24,7 @@ FOUR = ("gaussian_noise", "defocus_blur", "fog", "contrast")  # one of each fami
 RESNET_18 = "timm/resnet18.a1_in1k"
 RESNET_50 = "timm/resnet50.a1_in1k"
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+VIT_SMALL = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 VIT_BASE = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -93,13 +93,8 @@ def steps(data):
 def tensor_bytes():
     gc.collect()
     tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))
-    sizes = {}
-    for x in tensors:
-        if x.is_mkldnn:  # packed weights have no storage
-            sizes[id(x)] = x.nbytes
-        else:
-            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-    return sum(sizes.values())
+    storages = (x.untyped_storage() for x in tensors)
+    return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
 
 
 def held(model, adapter):

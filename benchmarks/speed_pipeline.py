@@ -1,4 +1,4 @@
-"""From files to verdicts, in Python and on the command line, beside the bare model."""
+"""From files to verdicts, in Python and on the command line, beside a tuned script."""
 
 import io
 import random
@@ -13,18 +13,15 @@ import pandas as pd
 import torch
 from PIL import Image
 from torch import nn
-from usual_script import DEVICE, ImageScript, TextScript
+from tuned_script import ImageScript, TextScript
 
 import shiftguard as sg
-from shiftguard.data import open_data
-from shiftguard.guard.extraction import prepared_batches
 
 from common import (
     CIFAR_TRANSFORM,
     DISTILBERT,
     RESNET_18,
     RESNET_50,
-    VIT_TINY,
     by_name,
     files,
     peak_bytes,
@@ -32,8 +29,9 @@ from common import (
     seconds,
     show,
     table,
-    timm_model,
 )
+
+GUARDS = {"Guard": None, "Guard, bfloat16": "bfloat16", "Guard, int8": "int8"}
 
 
 def command(*arguments):
@@ -50,12 +48,9 @@ def write_folder(folder, pictures):
     return folder
 
 
-def show_rates(title, rows, taken, baselines):
-    lines = [
-        (name, f"{rows / x:.1f}", *(f"{taken[other] / x:.2f}" for other in baselines))
-        for name, x in taken.items()
-    ]
-    show(title, ["", "Rows a second", *(f"Against: {x}" for x in baselines)], lines)
+def show_rates(title, rows, taken):
+    lines = [(name, f"{rows / x:.1f}", f"{taken['Script'] / x:.2f}") for name, x in taken.items()]
+    show(title, ["", "Rows a second", "Times the script's"], lines)
 
 
 def through_the_command(guard, data, one_row, work):
@@ -66,35 +61,30 @@ def through_the_command(guard, data, one_row, work):
 
 
 def enlarged(picture):
-    Image.open(io.BytesIO(picture)).resize((4000, 3000)).save(buffer := io.BytesIO(), "jpeg")
+    """With grain, so that the file takes a camera's few megabytes."""
+    image = Image.open(io.BytesIO(picture)).convert("RGB").resize((4000, 3000))
+    grain = Image.effect_noise(image.size, 40).convert("RGB")
+    Image.blend(image, grain, 0.1).save(buffer := io.BytesIO(), "jpeg", quality=88)
     return buffer.getvalue()
 
 
 def folder(data):
-    def guard_with(**options):
-        return sg.Guard(RESNET_50, **options).fit(files(data, "imagenet/train1k", slice(100)))
-
-    # The peer's cost depends on the number of classes, and not on the values.
-    script = ImageScript(RESNET_50, torch.randn(3000, 2048), torch.arange(3000) % 1000)
-    guard, halved = guard_with(), guard_with(precision="bfloat16", fast_decoding=True)
-    pictures = files(data, "imagenet/val1k", slice(192))
+    pictures, normal = (files(data, f"imagenet/{x}", slice(192)) for x in ("val1k", "train1k"))
+    guards = {title: sg.Guard(RESNET_50, precision=x).fit(normal) for title, x in GUARDS.items()}
+    script, guard = ImageScript(RESNET_50), guards["Guard"].warm_up(pictures[:8])
     with TemporaryDirectory() as work:
         work = Path(work)
         small = write_folder(work / "small", pictures)
         large = write_folder(work / "large", map(enlarged, pictures[:32]))
 
         def runs(photos):
-            return {
-                "Script, Energy": partial(script.score, photos, script.energy),
-                "Guard": partial(guard, photos),
-                "Guard, bfloat16 and fast decoding": partial(halved, photos),
-            }
+            ours = {title: partial(x, photos) for title, x in guards.items()}
+            return {"Script": partial(script.score, photos), **ours}
 
-        slow = {"Script, Mahalanobis": partial(script.score, small, script.mahalanobis)}
-        taken = race(slow | runs(small), repeats=2)
+        taken = race(runs(small), repeats=2)
         taken |= through_the_command(guard, small, small / "photos/0.jpg", work)
-        show_rates("192 photos, ResNet-50", 192, taken, [*slow, "Script, Energy"])
-        show_rates("32 photos of 12 megapixels", 32, race(runs(large), 1), ["Script, Energy"])
+        show_rates("192 photos, ResNet-50", 192, taken)
+        show_rates("32 photos of 12 megapixels", 32, race(runs(large), 2))
 
 
 def texts(data):
@@ -103,37 +93,17 @@ def texts(data):
     rows = [x[:1500] for name in sources for x in table(data, f"text/{name}", slice(48))["text"]]
     random.Random(0).shuffle(rows)
     script, normal = TextScript(DISTILBERT), table(data, "text/sst2_train", slice(400))
-    guard, halved = (sg.Guard(DISTILBERT, precision=x).fit(normal) for x in (None, "bfloat16"))
+    guards = {title: sg.Guard(DISTILBERT, precision=x).fit(normal) for title, x in GUARDS.items()}
+    guard = guards["Guard"].warm_up(rows[:4])
     with TemporaryDirectory() as work:
         work = Path(work)
         file, one = work / "texts.csv", work / "one.csv"
         pd.DataFrame({"text": rows}).to_csv(file, index=False)
         pd.DataFrame({"text": rows[:1]}).to_csv(one, index=False)
-        runs = {f"Script, batch {size}": partial(script.score, file, size) for size in (64, 1)}
-        ours = {"Guard": partial(guard, file), "Guard, bfloat16": partial(halved, file)}
-        taken = race(runs | ours, repeats=1)
+        ours = {title: partial(x, file) for title, x in guards.items()}
+        taken = race({"Script": partial(script.score, file), **ours}, repeats=1)
         taken |= through_the_command(guard, file, one, work)
-    show_rates(f"{len(rows)} texts of mixed lengths, DistilBERT", len(rows), taken, runs)
-
-
-def _overhead(data, name):
-    def in_batches(run, size, images):
-        return lambda: [run(batch) for batch in images.split(size)]
-
-    normal = files(data, "imagenet/train1k", slice(256))
-    model, guard = timm_model(name).to(DEVICE), sg.Guard(name).fit(normal)
-    photos = open_data(files(data, "imagenet/val1k", slice(256)), "image")
-    pixels = next(prepared_batches(guard.model, photos, 256)).inputs.main.to(DEVICE)
-    for size, rows in ((1, 32), (64, 64)):
-        runs = [in_batches(model, size, pixels[:rows]), in_batches(guard, size, pixels[:rows])]
-        taken = race(dict(enumerate(runs)))
-        yield name, size, f"{1000 * taken[0] / rows:.1f}", f"{taken[1] / taken[0]:.2f}"
-
-
-def overhead(data):
-    rows = [row for name in (RESNET_18, VIT_TINY) for row in _overhead(data, name)]
-    header = ["Model", "Batch", "Bare, ms a row", "Guard"]
-    show("Time over the bare model's", header, rows)
+    show_rates(f"{len(rows)} texts of mixed lengths, DistilBERT", len(rows), taken)
 
 
 def compare(data):
@@ -171,4 +141,4 @@ def scaling(data):
     show("Commands", ["", "Seconds", "Peak MB"], [("`--help`", f"{taken:.2f}", ""), *rows])
 
 
-PARTS = by_name(folder, texts, overhead, compare, scaling)
+PARTS = by_name(folder, texts, compare, scaling)

@@ -3,6 +3,7 @@
 import copy
 import logging
 
+import gpu
 import pytest
 import torch
 from torch import nn
@@ -80,3 +81,10 @@ def test_columns_of_any_type_travel_in_one_copy():
     kinds = (torch.bool, torch.float64, torch.half, torch.int64, torch.float32)
     columns = {str(x): (5 * torch.rand(7, 3)).to(x)[:, :2] for x in kinds}
     torch.testing.assert_close(in_one_copy(columns), columns, atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_gpu_benchmark_runs(device):
+    lines = gpu.table(device, 96, ["test_resnet"], repeats=1, n_layers=1, dim=24, hidden_dim=24)
+    assert len(lines) == 4 and all(float(line[-1]) > 0 for line in lines)
+    assert GRAPH in lines[2][0]

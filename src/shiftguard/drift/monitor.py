@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shiftguard.drift.betting import Array, Bets
 from shiftguard.drift.by_class import ClassTests, Result
-from shiftguard.drift.class_mix import HISTORY, mix_distances
+from shiftguard.drift.class_mix import HISTORY, WINDOWS, mix_distances
 from shiftguard.drift.coverage import Coverage
 from shiftguard.drift.projection import CLASS, STATISTICS
 from shiftguard.drift.reference import DriftReference
@@ -192,7 +192,7 @@ class DriftMonitor(HostPart, tag="drift-monitor"):
     def _mix_has_changed(self, classes: Array) -> bool:
         counts = self.reference.class_counts.numpy()
         usual = counts / counts.sum()
-        distance = mix_distances(classes, 1, counts)[-1, 0]
+        distance = mix_distances(classes, 1, counts, WINDOWS[-1:])[0, 0]
         return bool(
             distance**2
             > 6 * np.sqrt(usual @ usual) / min(len(classes), HISTORY // 2) + 4 / counts.sum()

@@ -29,12 +29,7 @@ class _Layers(Need):
 
 def trace(model: Runner, inputs: Inputs) -> None:
     example = first_rows(inputs, model.signature).to(model.device, model.dtype)
-    folds = (
-        model.accelerate
-        and model.precision != "int8"
-        and example.are_images
-        and not inputs.keep_output
-    )
+    folds = model.precision != "int8" and example.are_images and not inputs.keep_output
     foldable = foldable_layers(model.module) * folds
     pair = repeated(example, 2)
     pair = varied(pair) if foldable else pair

@@ -1,5 +1,5 @@
 """Plain JPEGs through TorchCodec, which decodes a batch on a GPU. On a CPU its tensors are resized
-ten times as fast as Pillow's images. Any other file is Pillow's, which also names a file's fault."""
+ten times as fast as Pillow's images. Any other file is Pillow's, which also names its fault."""
 
 import io
 from collections.abc import Iterator, Sequence
