@@ -30,6 +30,7 @@ nav:
       - Adapters: adapters.md
       - Stress: stress.md
       - Reports: reports.md
+      - Speed and precision: speed.md
       - Deployment: deployment.md
       - Extending: extending.md
   - API reference:

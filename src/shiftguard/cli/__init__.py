@@ -1,5 +1,7 @@
 """The command line. Commands import torch only once they run, so that --help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -36,6 +38,9 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    # The libraries make a million lasting objects, which would be walked again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="shiftguard")
     except ShiftguardError as error:
