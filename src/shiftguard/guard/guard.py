@@ -269,7 +269,7 @@ class Guard(BaseGuard):
 
         Raises:
             UnsoundError: The detector or the adapter needs more than one forward pass.
-            ShiftguardError: The model does not export, or the extra `onnx` is not installed.
+            ShiftguardError: The model does not export.
         """
         from shiftguard.guard.export import export
 
