@@ -8,7 +8,7 @@ from tuned_script import ImageScript, TextScript
 
 import shiftguard as sg
 
-from common import MINILM, RESNET_50, VIT_SMALL, by_name, files, race, show, table
+from common import MINILM, RESNET_50, VIT_SMALL, by_name, cached, files, race, show, table
 
 MODELS = {"ResNet-50": RESNET_50, "ViT-Small": VIT_SMALL, "MiniLM": MINILM}
 
@@ -62,13 +62,15 @@ def _quality(data, name, precision):
     found, odd = guard(known), guard(unknown)
     right = found.label == torch.tensor(known["label"])
     auroc = roc_auc_score([0] * len(found) + [1] * len(odd), torch.cat([found.score, odd.score]))
-    return f"{100 * right.float().mean():.1f}", f"{100 * auroc:.1f}", guard.agreement
+    return f"{100 * right.float().mean():.1f}", f"{100 * auroc:.1f}", str(guard.agreement)
 
 
 def int8(data):
     rows = []
     for title, name in MODELS.items():
-        exact, rounded = (_quality(data, name, precision) for precision in (None, "int8"))
+        rounded, exact = (
+            cached(f"quality-{title}-{x}", partial(_quality, data, name, x)) for x in ("int8", None)
+        )
         rows.append([title, exact[0], rounded[0], exact[1], rounded[1], rounded[2]])
     show("int8", ["Model", "Accuracy", "In int8", "AUROC", "In int8", "`fit` reports"], rows)
 

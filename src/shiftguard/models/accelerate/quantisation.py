@@ -5,6 +5,7 @@ fixed range suits, so each token is scaled by itself. The head stays in float32.
 bits, since with 8 the sums would overflow, and the answers differ, on processors without VNNI.
 """
 
+import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from shiftguard.models.accelerate.int8 import DOMAIN, Int8
 
 _AROUND_CONVOLUTIONS = ["Conv", "Relu", "Clip", "Add", "Concat", "MaxPool"]
 _RUNTIME = "com.microsoft"
+_LARGEST = 64  # weight, as `reduce_range` has it
 
 
 def quantised(graph: bytes, weights: Mapping[str, Tensor], rows: Sequence[list[Tensor]]) -> bytes:
@@ -37,6 +39,8 @@ def quantised(graph: bytes, weights: Mapping[str, Tensor], rows: Sequence[list[T
         convolutions, linear = (_weights_of(model.graph, x) for x in ("Conv", "MatMul"))
         require(convolutions or linear, "it has no convolution and no transformer block")
         if _size(convolutions) > _size(linear):
+            _round_convolutions(model, convolutions, rows)
+            onnx.save(model, path)
             with quiet():
                 quantize_static(
                     path,
@@ -76,6 +80,47 @@ def _size(weights: Mapping[str, onnx.TensorProto]) -> int:
     return sum(int(np.prod(x.dims)) for x in weights.values())
 
 
+def _round_convolutions(
+    model: onnx.ModelProto, weights: Mapping[str, onnx.TensorProto], rows: Sequence[list[Tensor]]
+) -> None:
+    """Puts their weights on the grid, with half the error that plain rounding leaves.
+
+    Feature maps are smooth and mostly positive. So each kernel keeps its sum (Guo et al., "SQuant",
+    arXiv 2202.07471), and the bias takes up the mean error (Nagel et al., arXiv 1906.04721).
+    """
+    graph, constants = model.graph, {x.name: x for x in model.graph.initializer}
+    nodes = [x for x in graph.node if x.output[0] in weights and {*x.input[1:]} <= {*constants}]
+    means = _channel_means(model, [x.input[0] for x in nodes], rows)
+    for node, mean in zip(nodes, means, strict=True):
+        exact, *bias = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        kernels = exact.reshape(*exact.shape[:2], -1)
+        step = np.abs(kernels).max((1, 2), keepdims=True).clip(1e-30) / _LARGEST
+        whole = np.round(kernels / step)
+        lost = kernels / step - whole
+        excess = np.round(lost.sum(2, keepdims=True))
+        order = (-lost * np.sign(excess)).argsort(2).argsort(2)
+        whole = (whole + np.sign(excess) * (order < np.abs(excess))).clip(-_LARGEST, _LARGEST)
+        groups = mean.reshape(-1, 1, exact.shape[1])
+        errors = (whole * step - kernels).sum(2).reshape(len(groups), -1, exact.shape[1])
+        new = (whole * step).reshape(exact.shape), sum(bias) - (errors * groups).sum(2).ravel()
+        del node.input[1:]
+        for kind, values in zip(("weight", "bias"), new, strict=True):
+            node.input.append(name := f"{node.output[0]} {kind}")
+            graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
+
+
+def _channel_means(
+    model: onnx.ModelProto, names: list[str], rows: Sequence[list[Tensor]]
+) -> list[Any]:
+    probed, outputs = copy.deepcopy(model), [f"mean {at}" for at in range(len(names))]
+    for name, output in zip(names, outputs, strict=True):
+        probed.graph.node.append(helper.make_node("GlobalAveragePool", [name], [output]))
+        probed.graph.output.append(helper.make_empty_tensor_value_info(output))
+    session = session_of(probed.SerializeToString(), {})
+    found = (session.run(outputs, feed) for feed in _Rows(model.graph, rows).feeds)
+    return [np.concatenate(x).mean(0).ravel() for x in zip(*found, strict=True)]
+
+
 def _scale_each_token(model: onnx.ModelProto) -> None:
     graph, node = model.graph, helper.make_node
     weights, done = _weights_of(graph, "MatMul"), set()
@@ -95,7 +140,7 @@ def _scale_each_token(model: onnx.ModelProto) -> None:
             yield node("Div", [x, f"{x} scale"], [f"{x} scaled"])
             yield node("QuantizeLinear", [f"{x} scaled", "step", "middle"], [f"{x} whole"])
         values, w = numpy_helper.to_array(weight), weight.name
-        constants[f"{w} steps"] = steps = np.abs(values).max(0).clip(1e-30) / 64
+        constants[f"{w} steps"] = steps = np.abs(values).max(0).clip(1e-30) / _LARGEST
         constants[f"{w} whole"] = np.round(values / steps).astype(np.int8)
         inputs = [f"{x} whole", f"{w} whole", "step", f"{w} steps", "middle"]
         yield node("MatMulIntegerToFloat", inputs, [f"{y} unscaled"], domain=_RUNTIME)
