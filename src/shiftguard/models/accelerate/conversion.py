@@ -71,13 +71,15 @@ def without_weights(job: Pass) -> ir.Model:
 @contextmanager
 def quiet() -> Iterator[None]:
     """The exporter warns of its own internals, and what matters is checked afterwards."""
-    level = logging.root.manager.disable
+    level, handler = logging.root.manager.disable, logging.NullHandler()
+    logging.root.addHandler(handler)  # or a library's `logging.warning` would configure the root
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
+        logging.root.removeHandler(handler)
 
 
 def _main(target: Path) -> None:

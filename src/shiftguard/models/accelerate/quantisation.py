@@ -107,6 +107,7 @@ def _round_convolutions(
         for kind, values in zip(("weight", "bias"), new, strict=True):
             node.input.append(name := f"{node.output[0]} {kind}")
             graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
+    _rebuild(graph, list(graph.node), list(graph.initializer))
 
 
 def _channel_means(
@@ -150,14 +151,21 @@ def _scale_each_token(model: onnx.ModelProto) -> None:
     for old in graph.node:
         output = old.output[0]
         nodes += product(old.input[0], weights[output], output) if output in weights else [old]
-    tensors = [*graph.initializer, *(numpy_helper.from_array(x, k) for k, x in constants.items())]
-    read = {name for x in nodes for name in x.input} | {x.name for x in graph.output}
-    kept = [x for x in tensors if x.name in read]
-    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
-    domains = {x.domain for x in nodes}
+    added = (numpy_helper.from_array(x, name) for name, x in constants.items())
+    _rebuild(graph, nodes, [*graph.initializer, *added])
+    domains = {x.domain for x in graph.node}
     versions = {_RUNTIME: 1} | {x.domain: x.version for x in model.opset_import}
     del model.opset_import[:]
     model.opset_import.extend(helper.make_opsetid(x, versions[x]) for x in sorted(domains))
+
+
+def _rebuild(
+    graph: onnx.GraphProto, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto]
+) -> None:
+    """With these nodes, and those of the tensors that are still read."""
+    read = {name for x in nodes for name in x.input} | {x.name for x in graph.output}
+    kept = [x for x in tensors if x.name in read]
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
 
 
 def spliced(exported: onnx.ModelProto, graphs: Sequence[Int8]) -> onnx.ModelProto:
