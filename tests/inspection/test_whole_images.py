@@ -159,3 +159,31 @@ def test_a_preprocessing_that_takes_one_size_is_left_alone():
 
     verdict = guard(size=(256, 256), preprocess=strict)([part(100, (256, 256), (0.95, 0.1))])
     assert peak(verdict.heatmap[0]) == pytest.approx((0.95, 0.1), abs=0.06)
+
+
+@pytest.mark.parametrize("label", ["good", 0])
+def test_a_general_classifier_ignores_the_one_label_of_good_parts(label):
+    classifier = nn.Sequential(model(), nn.Linear(16, 1000))
+    fitted = unfitted(classifier, classes=[f"c{x}" for x in range(1000)])
+    fitted.fit((parts(32), [label] * 32))
+    assert fitted([part(100, spot=(0.96, 0.5))]).unknown.all() and fitted.accuracy is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image.crop((0, 0, image.width // 2, image.height // 2)),
+        lambda image: image.crop((200, 150, 300, 250)),
+        lambda image: image.rotate(90),
+        transforms.Pad(150),
+    ],
+    ids=["corner", "region", "turn", "pad"],
+)
+def test_a_preprocessing_that_moves_the_image_is_kept_and_said(change):
+    with pytest.warns(UserWarning, match="It is kept as it is"):
+        fitted = guard(size=(320, 320), preprocess=lambda image: CROPPING(change(image)))
+    picture = part(100, (320, 320))
+    assert torch.equal(
+        fitted.model.modality.prepare([picture])[0].main[0], CROPPING(change(picture))
+    )
+    assert fitted([picture]).heatmap is not None

@@ -1,13 +1,17 @@
 """Whether a fit judges the patches of images, and how it then sees all of each image."""
 
 import copy
+import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shiftguard.core import Inputs
 from shiftguard.core.reference import Classless
 from shiftguard.data import Batch, Source
+from shiftguard.data.columns import canonical
+from shiftguard.data.labels import Label, Labels
 from shiftguard.errors import UnsoundError
+from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.look_ahead import LookAhead
 from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import extremes, upright_size
@@ -17,6 +21,8 @@ from shiftguard.models.patches import Patches, WholeImageNeed
 
 _GENERAL_CLASSES = 1000  # such a classifier is also used as a backbone, for any images
 _COLOURFUL = 0.08  # of the pixels' spread; photos of many things give about 0.2
+_FAR = 3.5  # interquartile ranges above the upper quartile
+_FEWEST = 30  # rows, to tell their quartiles
 _ENLARGED = 4  # times, for a thumbnail
 
 
@@ -75,7 +81,47 @@ def inspect(
         if any(isinstance(x, Patches) for x in others):
             raise
         return unchanged
-    return Inspection(model, ahead.sources, list(dict.fromkeys(settled)), kind)
+    sources, labels = ahead.sources, [] if labelled else _labels_of(first)
+    if labels and (kind or required) and _is_no_class(model, labels[0]):
+        sources = [x and _without(labels[0], x) for x in sources]
+    return Inspection(model, list(sources), list(dict.fromkeys(settled)), kind)
+
+
+def warn_of_odd_parts(fitted: Fitted) -> None:
+    """Among few calibration rows, one defective part sets the threshold beyond most defects."""
+    retained, threshold = fitted.retained, fitted.threshold
+    if not (fitted.detector and fitted.detector.has_heatmap and threshold and retained):
+        return
+    assert retained.calibration and retained.calibration_references
+    scores, names = retained.calibration.scores.float(), retained.calibration_references.names()
+    low, high = scores.quantile(scores.new_tensor([0.25, 0.75])).tolist()
+    odd = [x for x in scores.argsort(descending=True) if scores[x] > high + _FAR * (high - low)]
+    if len(scores) >= _FEWEST and high > low and len(odd) >= threshold.rank:
+        warnings.warn(
+            f"The threshold is set by normal images that are far odder than the rest, so "
+            f"defects may pass: {', '.join(names[x] for x in odd[:5])}. If they have defects, "
+            "take those out and fit again.",
+            stacklevel=4,
+        )
+
+
+def _is_no_class(model: TappedModel, label: Label) -> bool:
+    """As the name of a folder `good`, for a classifier that serves as a backbone."""
+    general = model.logit_task and model.logit_count >= _GENERAL_CLASSES
+    return bool(general) and canonical(label) not in map(canonical, model.classes or ())
+
+
+def _labels_of(batch: Batch) -> list[Label]:
+    (labels := Labels()).extend(batch, range(len(batch)))
+    return labels.present()
+
+
+def _without(label: Label, source: Source) -> Source:
+    def unlabelled(batch: Batch) -> Batch:
+        alone = _labels_of(batch) == [label]
+        return replace(batch, labels=None, label_names=None) if alone else batch
+
+    return replace(source, batches=lambda size: map(unlabelled, source.batches(size)))
 
 
 def _with_modality(model: TappedModel, modality: Modality) -> TappedModel:

@@ -1,6 +1,7 @@
 """The whole of an image, through a preprocessing that would crop it."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +20,13 @@ _UNKNOWN_CROP = (
     "patchcore must see the whole image, and cannot tell what this preprocessing keeps of it. "
     "Pass preprocess=, a transform that resizes and normalises to one tensor."
 )
+_KEPT = (
+    "This preprocessing does more than resize and crop the centre, such as cut out a region, pad "
+    "or turn. It is kept as it is, so a heatmap covers what it gives, and not the whole image."
+)
 MOST_TILES = 16
+_OFF_CENTRE = 4  # pixels, by rounding
+_ALIKE = 0.7  # a correlation, which a change of the tones keeps
 _MOST_SQUEEZE = 3  # of the longest images, where most are short
 
 Transform = Callable[[Image.Image], Tensor]
@@ -36,21 +43,39 @@ class Frame(NamedTuple):
     window_height: int
 
     @classmethod
-    def of(cls, transform: Transform, window: tuple[int, int]) -> "Frame":
-        """Measured on a white box, since a function does not tell what it crops."""
+    def of(cls, transform: Transform, window: tuple[int, int]) -> "Frame | None":
+        """None if the preprocessing does more to the layout than resize it and crop its centre."""
+        try:
+            frame = cls._measured(transform, window)
+            return frame if frame._shows_all(transform) else None
+        except Exception:  # of the user's code on so small a picture, or of a box that is not seen
+            return None
+
+    @classmethod
+    def _measured(cls, transform: Transform, window: tuple[int, int]) -> "Frame":
+        """On a white box, since a function does not tell what it crops."""
         width, height = (8 * math.ceil(side / 7) for side in window)
         probe = Image.new("RGB", (width, height))
         probe.paste("white", (width // 4, height // 4, 3 * width // 4, 3 * height // 4))
         seen = transform(probe).float().mean(0)
         share = (seen - seen[0, 0]) / (seen[window[1] // 2, window[0] // 2] - seen[0, 0])
-        if not share.isfinite().all():
-            raise UnsoundError(_UNKNOWN_CROP)
         sides, starts = [], []
         for line in share[window[1] // 2], share[:, window[0] // 2]:
             sides.append(round(2 * float(line.sum())))
             centre = float(line @ (torch.arange(len(line)) + 0.5) / line.sum())
             starts.append(round(sides[-1] / 2 - centre))
         return cls(sides[0], sides[1], starts[0], starts[1], *window)
+
+    def _shows_all(self, transform: Transform) -> bool:
+        margins = self.width - self.window_width, self.height - self.window_height
+        if max(abs(margins[0] - 2 * self.left), abs(margins[1] - 2 * self.top)) > _OFF_CENTRE:
+            return False
+        if not -_OFF_CENTRE <= min(margins) <= max(margins) <= 2 * max(self[4:]):
+            return False
+        pattern = np.random.default_rng(0).integers(256, size=(6, 6), dtype=np.uint8)
+        tile = Image.fromarray(pattern).resize(self[4:], Image.Resampling.BICUBIC)
+        seen = transform(self.around(tile.convert("RGB"))).float().mean(0)
+        return bool(abs(np.corrcoef(seen.flatten(), np.asarray(tile).ravel())[0, 1]) > _ALIKE)
 
     def around(self, tile: Image.Image) -> Image.Image:
         # Like colours outside the window, in case the preprocessing blurs across its edge.
@@ -107,7 +132,9 @@ class WholeView(NamedTuple):
         except Exception:  # of the user's code, which takes one size and so has nothing to crop
             return None
         *_, height, width = shape
-        frame = Frame.of(transform, (width, height))
+        if (frame := Frame.of(transform, (width, height))) is None:
+            warnings.warn(_KEPT, stacklevel=2)
+            return None
         grid, crops = frame.grid_for(sizes), not frame.is_needless(transform)
         tiled = grid != (1, 1) or (crops and keep_own)
         view = cls(tuple(frame), crops and not keep_own, grid if tiled else None)
