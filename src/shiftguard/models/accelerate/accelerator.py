@@ -88,8 +88,8 @@ class Accelerator:
         if kind is None:
             return eager()
         if (engine := kind.engine) is None:
-            start, run = time.perf_counter(), eager()
-            kind.seconds += time.perf_counter() - start
+            start, run = time.thread_time(), eager()  # waiting for a busy machine does not count
+            kind.seconds += time.thread_time() - start
             self._start(kind, run, needs)
             return run
         start = time.perf_counter()
