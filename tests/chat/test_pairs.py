@@ -100,6 +100,13 @@ def test_tuples_that_may_be_either_are_refused():
     assert guard(sg.Data(columns(pairs(1)), input_column="text")).error == [None]
 
 
+def test_two_tuples_of_two_texts_are_not_taken_for_columns():
+    with pytest.raises(sg.ShiftguardError, match="two pairs or two columns"):
+        read(tuple(pairs(2)))
+    for rows in (tuple(pairs(3)), tuple(zip(*pairs(3), strict=True))):
+        assert [(x.first, x.second) for x in read(rows).items] == pairs(3)
+
+
 def test_a_guard_of_pairs_takes_pairs_alone(tmp_path):
     reranker().fit(pairs(100)).save(tmp_path)
     guard = sg.load(tmp_path, model("classifier"), preprocess=tokenizer())
@@ -107,6 +114,7 @@ def test_a_guard_of_pairs_takes_pairs_alone(tmp_path):
     assert errors[0] is None
     causes = ("fitted on pairs", "no second text", "is empty", "must be a pair")
     assert all(cause in error for cause, error in zip(causes, errors[1:], strict=True))
+    assert "no second text" in guard([("card", None), ("card", "fee")]).error[0]
 
 
 def token_by_token(module, prompt, response, window=96):

@@ -89,6 +89,45 @@ def test_the_promise_holds_at_every_length(counts):
         assert guard(texts(200, count, seed=20 + count)).unknown.float().mean() <= 0.07
 
 
+def test_parts_of_a_run_on_sentence_get_an_allowance(guard):
+    tapped, judge = guard.model, guard.detector.sentences
+    with torch.no_grad():
+        inputs = tapped.modality.prepare([f"{'card fee ' * 10}. {sentences(1)[0]}"])[0]
+        signals = tapped(inputs, guard.fitted.needs(tapped))
+    partial, allowed = signals.ragged(SENTENCE_FACTS).values[:, 5], judge.each(signals).values
+    assert partial.tolist() == [1, 1, 1, 0]
+    partial.zero_()
+    assert (judge.each(signals).values > allowed).tolist() == [True, True, True, False]
+
+
+def test_lengths_that_the_threshold_has_not_seen_are_not_calibrated(tmp_path):
+    fitted(texts(120, 4)).save(tmp_path)
+    guard = sg.load(tmp_path, model(), preprocess=tokenizer())
+    rows = [texts(1, count, seed=9)[0] for count in (1, 4, 20)]
+    assert guard(rows).calibrated.tolist() == [False, True, False]
+    assert guard(texts(100, 4, seed=1)).calibrated.all()
+    guard.calibrate(texts(60, 20, seed=2))
+    assert guard(rows).calibrated.tolist() == [False, False, True]
+
+
+def test_a_sentence_encoder_finds_a_turn_and_keeps_the_promise():
+    class UnitLength(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = torch.nn.Embedding.from_pretrained(model().get_input_embeddings().weight)
+
+        def forward(self, input_ids, attention_mask, token_type_ids=None):
+            total = (self.words(input_ids) * attention_mask[..., None]).sum(1)
+            return torch.nn.functional.normalize(total)
+
+    guard = sg.Guard(UnitLength(), preprocess=tokenizer(), task="embedding").fit(chats(300, 0, 4))
+    assert guard.detector.sentences.distance.shrinkage
+    for turns in (1, 4, 12):
+        assert guard(chats(100, 1, turns)).unknown.float().mean() <= 0.07
+    odd = ({"role": "user", "content": x} for x in OFF_TOPIC)
+    assert guard([[*x, y] for x, y in zip(chats(40, 2, 4), odd, strict=True)]).unknown.all()
+
+
 def test_short_texts_keep_their_scores_and_a_classifier_its_logits():
     guard, rows = fitted(sentences(200), "classifier"), [*sentences(5, 1), *texts(5, 3, 2)]
     verdict = guard(rows)

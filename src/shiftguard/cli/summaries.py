@@ -83,7 +83,7 @@ def summarise(findings: Findings, tally: Tally, source: Source, invocation: Invo
         facts.append(
             (
                 "Outside that promise",
-                f"{tally.uncalibrated:,} rows, by drift, adaptation or their classes",
+                f"{tally.uncalibrated:,} rows, by drift, adaptation, their classes or length",
             )
         )
     if tally.errors:

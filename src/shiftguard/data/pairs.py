@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shiftguard.data.columns import Columns, canonical
-from shiftguard.errors import ShiftguardError
+from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Texts
 from shiftguard.modalities.text.rows import Pair, is_message, pair_of
 
@@ -47,6 +47,11 @@ def zipped(data: Any, columns: Columns) -> Any:
         if isinstance(first, str) and isinstance(second, str) and _expects_pairs(columns):
             return [Pair(first, second)]
         if are_pairs_of(first, second, columns) and len(first) == len(second):
+            require(
+                not all(isinstance(x, tuple) and len(x) == 2 for x in data),
+                "A tuple of two tuples of two texts may be two pairs or two columns. Pass a list "
+                "of the pairs, or each column as a list.",
+            )
             return list(map(pair_of, first, second))
         # Labels stand apart, so tuples among the inputs have none.
         if isinstance(first, list) and first and _are_texts(first[0]) and len(first[0]) == 2:
@@ -83,7 +88,7 @@ def told_apart(items: Iterable[Any], columns: Columns, finite: bool) -> Iterator
             are_pairs = _are_pairs([x[1] for x in ahead if _are_texts(x)], columns)
             yield from (_as_pair(x) if are_pairs else x for x in chain(ahead, items))
             return
-        yield item
+        yield _as_pair(item) if getattr(columns.modality, "form", None) == "pair" else item
 
 
 def _as_pair(item: Any) -> Any:

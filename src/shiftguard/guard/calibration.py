@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shiftguard.calibration.frequent import FrequentInputs
 from shiftguard.calibration.groups import Frequent, Groups, first_occurrences
+from shiftguard.calibration.lengths import LengthRange
 from shiftguard.calibration.scored import ScoredRows
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Reference, Signals
@@ -19,6 +20,7 @@ from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.retaining import Read, with_accuracy
 from shiftguard.guard.step import observe
 from shiftguard.models import TappedModel
+from shiftguard.models.by_sentence import SENTENCE_FACTS, text_sizes
 
 _BLOCK = 1024
 Measure = Callable[[Signals], Tensor]
@@ -78,7 +80,9 @@ class CalibrationSet:
             fitted = with_accuracy(
                 fitted, self.data, self.read, rows.flagged(threshold) if threshold else None
             )
-        return replace(fitted, threshold=threshold, drift=drift, stream_name=None)
+        of_texts = SENTENCE_FACTS in self.data.first.extras
+        lengths = LengthRange.of(self.data.map(text_sizes)) if of_texts else None
+        return replace(fitted, threshold=threshold, drift=drift, lengths=lengths, stream_name=None)
 
     def _retained(self, fitted: Fitted, scores: Tensor) -> Fitted:
         if fitted.retained is None or fitted.space is None:

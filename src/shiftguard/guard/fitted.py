@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
+from shiftguard.calibration.lengths import LengthRange
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Signals
 from shiftguard.core.signals import HEATMAP
@@ -49,6 +50,7 @@ class Fitted(Part, tag="fitted"):
     space: Space | None = None
     retained: Retained | None = None
     lessons: Lessons | None = None  # of `update`
+    lengths: LengthRange | None = None  # of the calibration texts, if their sentences are read
     more_columns: tuple[str, ...] = ()  # that a review wants of each row: "top" and "point"
 
     def needs(self, model: TappedModel) -> Collection[Need]:

@@ -52,7 +52,8 @@ def judge_adapted(model: TappedModel, fitted: Fitted, stream: Stream, prepared: 
 
 
 def _marked(judged: Judged, stream: Stream, drifted: Tensor) -> Judged:
-    calibrated = judged.columns["judged"] & ~drifted & stream.keeps_promise
+    covered = judged.columns.get("covered", judged.columns["judged"])
+    calibrated = covered & ~drifted & stream.keeps_promise
     return replace(judged, columns=judged.columns | {"calibrated": calibrated})
 
 

@@ -28,6 +28,7 @@ from shiftguard.guard.retaining import Read
 from shiftguard.guard.splitting import grouped, too_few_groups
 from shiftguard.guard.stream import Stream
 from shiftguard.models import TappedModel
+from shiftguard.models.by_sentence import SENTENCE_FACTS
 from shiftguard.models.probe import NamedProbe
 
 _TRIED_ROWS = 256  # on which an adapter finds out what suits the data
@@ -105,6 +106,7 @@ def _recalibrated(
             return Extracted.of(prepared, None)
         answer = stream.adapted(feed) if stream.adapter else None
         extras = {x: feed.source.extras[x] for x in (fitted.space.extras if fitted.space else ())}
+        extras |= {x: y for x, y in feed.source.extras.items() if x == SENTENCE_FACTS}
         extras |= {"measured": measure(fitted, feed.source, answer)}
         extras |= {UNADAPTED: feed.source.features} if answer else {}
         return Extracted.of(prepared, replace(answer or feed.source, extras=extras))

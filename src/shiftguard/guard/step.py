@@ -16,6 +16,7 @@ from shiftguard.core.signals import HEATMAP
 from shiftguard.feedback.estimate import top_classes
 from shiftguard.guard.fitted import Fitted
 from shiftguard.models import TappedModel
+from shiftguard.models.by_sentence import SENTENCE_FACTS, text_sizes
 
 Columns = dict[str, Tensor]
 
@@ -59,6 +60,8 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         more |= {"own_score": own} if fitted.lessons else {}
         found["p_value"], found["unknown"] = fitted.threshold(found["score"], signals)
         judged = judged & ~found["score"].isnan()
+        if fitted.lengths and SENTENCE_FACTS in signals.extras:
+            more["covered"] = judged & fitted.lengths.covers(text_sizes(signals))
     return {name: _filled(name, x, judged) for name, x in found.items()} | more | {"judged": judged}
 
 

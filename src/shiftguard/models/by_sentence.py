@@ -9,12 +9,14 @@ from torch.nn import functional as F
 
 from shiftguard.core import Column, Inputs, Ragged, Signals
 from shiftguard.core.signals import ENCODER
+from shiftguard.core.stats.segments import row_sums
 from shiftguard.modalities.text.sentences import Cut, Habits, Splitter
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models.tapped import BatchNeed, TappedModel
 
 SENTENCES = "sentences"  # for each: its features
-# For each: its start and end in characters, a digest, its number of tokens, its mark or −1.
+# For each: its start and end in characters, a digest, its number of tokens, its mark or −1, and
+# whether it is a part of a longer one.
 SENTENCE_FACTS = "sentence facts"
 
 
@@ -52,6 +54,15 @@ def sentence_needs(model: TappedModel, habits: Habits) -> tuple[Sentences, ...]:
     return (Sentences(habits),) if _tokenises(model) else ()
 
 
+def sentence_sizes(signals: Signals) -> Tensor:
+    return signals.ragged(SENTENCE_FACTS).values[:, 3]
+
+
+def text_sizes(signals: Signals) -> Tensor:
+    """The tokens in each row's sentences."""
+    return row_sums(Ragged(sentence_sizes(signals), signals.ragged(SENTENCE_FACTS).lengths))
+
+
 def _tokenises(model: TappedModel) -> bool:
     return isinstance(model.modality, Tokenizer)
 
@@ -76,13 +87,15 @@ def _facts_of_rows(splitter: Splitter, inputs: Inputs) -> Tensor:
     place = (torch.ones_like(ids) if inputs.mask is None else inputs.mask).cumsum(1)
     last = (place < place[:, -1:] - frame.after).sum(1, keepdim=True)
     sizes = (place[:, -1:] - frame.before - frame.after).clamp_min(1)
-    return F.pad(torch.cat([sizes, splitter.marks(ids.gather(1, last))], 1), (3, 0))
+    return F.pad(torch.cat([sizes, splitter.marks(ids.gather(1, last))], 1), (3, 1))
 
 
 def _facts(splitter: Splitter, cut: Cut, inputs: Inputs) -> Tensor:
     """A row that is one sentence has no span and no digest."""
+    marks = splitter.marks(cut.ids[cut.first + cut.size - 1])
+    scored = torch.stack([cut.size, marks, cut.partial.long()], 1)
     if torch.compiler.is_compiling():  # the others serve `fit` and the explanations
-        return F.pad(cut.size[:, None], (3, 1))
+        return F.pad(scored, (3, 0))
     sums = F.pad((cut.ids.long() + 1).square().mul(2654435761).remainder(2**31).cumsum(0), (1, 0))
     digests, spans = sums[cut.first + cut.size] - sums[cut.first], torch.zeros_like(cut.first)
     starts = ends = spans
@@ -94,5 +107,4 @@ def _facts(splitter: Splitter, cut: Cut, inputs: Inputs) -> Tensor:
         start, end = offsets[places + (cut.first - cut.size.cumsum(0) + cut.size)[sentence]].T
         ends = spans.scatter_reduce(0, sentence, end, "amax")
         starts = ends.scatter_reduce(0, sentence, start.where(end > start, ends[sentence]), "amin")
-    of_parts = (x * ~cut.whole for x in (starts, ends, digests))
-    return torch.stack([*of_parts, cut.size, splitter.marks(cut.ids[cut.first + cut.size - 1])], 1)
+    return torch.cat([torch.stack([starts, ends, digests], 1) * ~cut.whole[:, None], scored], 1)

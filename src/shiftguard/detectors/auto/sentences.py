@@ -18,11 +18,11 @@ from torch.nn import functional as F
 
 from shiftguard.calibration.groups import first_occurrences
 from shiftguard.core import Ragged, Reference, Signals
-from shiftguard.core.stats.segments import row_maxima, row_means, row_sums
+from shiftguard.core.stats.segments import row_maxima, row_means
 from shiftguard.detectors.auto.lengths import LengthScale, usual_range
 from shiftguard.detectors.mahalanobis import MahalanobisPlusPlus
 from shiftguard.modalities.text.sentences import LONGEST
-from shiftguard.models.by_sentence import SENTENCE_FACTS, SENTENCES
+from shiftguard.models.by_sentence import SENTENCE_FACTS, SENTENCES, sentence_sizes, text_sizes
 from shiftguard.parts import Part
 
 _MOST_SENTENCES, _FEWEST_SENTENCES, _FEWEST_TEXTS = 20_000, 40, 8
@@ -32,7 +32,10 @@ _EXCEPTIONS = 0.05  # the share of sentences that may break a habit
 _EVENING = 0.3  # of τ
 _SHORTEST_PART = 8  # tokens
 _MARGIN = 0.4  # in τ: the sentences get e^−margin of the false alarms, and less with few rows
+_ENCODER_MARGIN = 0.2  # a sentence encoder's distances deserve more of them
 _SLACK = 1.25  # the factor on the usual numbers of tokens, within which the whole text counts
+_SHRINKAGE = 0.9  # in a sentence encoder's directions of least variance, small talk is far out
+_RUN_ON = 0.5  # in τ: the allowance for a part, which begins and ends anywhere
 _POWER = 0.6  # for `LengthScale`; a mean of independent tokens would have 1
 
 
@@ -57,18 +60,24 @@ class BySentence(Part, tag="by-sentence"):
         counts = data.map(lambda signals: signals.ragged(SENTENCES).lengths).cpu()
         aside, single = torch.isin(data.rows, known.rows), bool(counts.median() == 1)
         features, chosen = _distinct_sentences(data)
-        text, sizes = torch.repeat_interleave(counts)[chosen], data.map(_sizes).cpu()[chosen]
+        text, sizes = (
+            torch.repeat_interleave(counts)[chosen],
+            data.map(sentence_sizes).cpu()[chosen],
+        )
         # The rows that were set aside are one fold, so both kinds of score have seen as much.
         fold = torch.where(aside, 0, 1 + data.shuffled(1) % (_FOLDS - 1))[text]
         if len(text) < _FEWEST_SENTENCES or len(fold.unique()) < _FOLDS:
             return None
-        unseen = torch.zeros(len(text))
+        # Shrinking lengthens the tail, so it is for where the threshold is set on these scores too.
+        encoded = bool((features.norm(dim=1) - 1).abs().max() < 1e-2)  # by a sentence encoder
+        leading = encoded and not single
+        shrinkage, unseen = _SHRINKAGE if leading else None, torch.zeros(len(text))
         for part in (fold == x for x in range(_FOLDS)):
-            unseen[part] = _scores(_distance(features[~part]), features[part]).to(unseen)
+            unseen[part] = _scores(_distance(features[~part], shrinkage), features[part]).to(unseen)
         by_size = LengthScale.of(sizes, sizes, unseen, 0)
         unseen = by_size(unseen, sizes)
 
-        length = counts if single else data.map(_tokens).cpu()
+        length = counts if single else data.map(text_sizes).cpu()
         lengths = LengthScale.of(length, length[aside], scores.cpu(), 0 if single else _POWER)
         usual = lengths.covers(length)
         whole = lengths(scores.cpu(), length[aside])[usual[aside]]
@@ -79,21 +88,24 @@ class BySentence(Part, tag="by-sentence"):
         if not (spread > 0 and own_spread > 0):
             return None
         tail, scale = _tail(unseen), spread / own_spread
-        shift = level - scale * (own_level + (_MARGIN + 3 / math.sqrt(len(whole))) * tail)
-        distance, usual_counts = _distance(features), usual_range(counts)
+        margin = (_ENCODER_MARGIN if encoded else _MARGIN) + 3 / math.sqrt(len(whole))
+        shift = level - scale * (own_level + (0 if leading else margin) * tail)
+        distance, usual_counts = _distance(features, shrinkage), usual_range(counts)
         return cls(
             distance, by_size, tail, scale, shift, usual_counts, lengths, single, _habits(data)
         )
 
     def each(self, signals: Signals) -> Ragged:
         sentences = signals.ragged(SENTENCES)
-        scores = self.sizes(_scores(self.distance, sentences.values), _sizes(signals))
+        scores = self.sizes(_scores(self.distance, sentences.values), sentence_sizes(signals))
+        if self.habits[0] < LONGEST:  # so the normal sentences were not cut
+            scores = scores - _RUN_ON * self.tail * signals.ragged(SENTENCE_FACTS).values[:, 5]
         return Ragged(scores, sentences.lengths)
 
     def forward(self, whole: Tensor, signals: Signals) -> Tensor:
         """The whole text's score counts only at lengths for which it is known what is usual."""
         counts = signals.ragged(SENTENCES).lengths
-        length, slack = (counts, 1) if self.mostly_single else (_tokens(signals), _SLACK)
+        length, slack = (counts, 1) if self.mostly_single else (text_sizes(signals), _SLACK)
         evened: Tensor = self.lengths(whole, length)
         if not torch.compiler.is_compiling() and self.mostly_single and int(counts.max()) == 1:
             return evened
@@ -107,7 +119,7 @@ class BySentence(Part, tag="by-sentence"):
         return torch.where(self.lengths.covers(length, slack), both, own)
 
 
-def _distance(features: Tensor) -> MahalanobisPlusPlus:
+def _distance(features: Tensor, shrinkage: float | None) -> MahalanobisPlusPlus:
     """To the nearest of some clusters, since the sentences of one application have many topics."""
     from sklearn.cluster import KMeans
 
@@ -115,19 +127,11 @@ def _distance(features: Tensor) -> MahalanobisPlusPlus:
     means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0)
     with warnings.catch_warnings(action="ignore"):  # of fewer distinct points than clusters
         labels = torch.tensor(means.fit_predict(F.normalize(features).cpu().numpy())).long()
-    return MahalanobisPlusPlus().fit(Reference.of(Signals(features), labels))
+    return MahalanobisPlusPlus(shrinkage=shrinkage).fit(Reference.of(Signals(features), labels))
 
 
 def _scores(distance: MahalanobisPlusPlus, features: Tensor) -> Tensor:
     return distance.score(Signals(features))
-
-
-def _sizes(signals: Signals) -> Tensor:
-    return signals.ragged(SENTENCE_FACTS).values[:, 3]
-
-
-def _tokens(signals: Signals) -> Tensor:
-    return row_sums(Ragged(_sizes(signals), signals.ragged(SENTENCES).lengths))
 
 
 def _distinct_sentences(data: Reference) -> tuple[Tensor, Tensor]:
@@ -148,7 +152,7 @@ def _distinct_sentences(data: Reference) -> tuple[Tensor, Tensor]:
 
 def _habits(data: Reference) -> tuple[int, int, int | None]:
     """They may change only few normal sentences, since the calibration rows are cut already."""
-    sizes, marks = data.map(lambda signals: signals.ragged(SENTENCE_FACTS).values[:, 3:]).cpu().T
+    sizes, marks = data.map(lambda signals: signals.ragged(SENTENCE_FACTS).values[:, 3:5]).cpu().T
     longest = int(sizes.kthvalue(math.ceil(0.995 * len(sizes))).values) + 2
     part, marked = max(_SHORTEST_PART, int(sizes.median())), float((marks >= 0).float().mean())
     if not part <= longest < 0.75 * LONGEST:

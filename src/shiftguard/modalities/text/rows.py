@@ -169,7 +169,10 @@ def conversation_of(messages: Any) -> Conversation | Malformed:
     except ShiftguardError as error:
         return Malformed(error)
     except (ValueError, TypeError, RecursionError):
-        return Malformed("the messages are no list of roles and contents, in Python or as JSON")
+        return Malformed(
+            "the messages are neither a list of roles and contents nor its JSON, "
+            "which has double quotes"
+        )
 
 
 def _is_list(value: Any) -> bool:

@@ -43,6 +43,7 @@ class Cut(NamedTuple):
     first: Tensor  # [sentences]: the place of its first token in `ids`
     size: Tensor
     whole: Tensor  # [sentences]: it is all of its row
+    partial: Tensor  # [sentences]: it is a part of one that was too long
     ids: Tensor  # the rows' own tokens, end to end
     own: Tensor  # [windows, tokens]: where those stand in the inputs
 
@@ -111,7 +112,9 @@ class Splitter:
         step = min(self.habits.part, self.longest)
         parts = torch.where(size > self.longest, (size + step - 1) // step, 1)
         part = (_places(row) - first[sentence]) * parts[sentence] // size[sentence]
+        of_token = parts[sentence]
         sentence, first, size = _runs(starts | _changes(part))
+        partial = of_token[first] > 1
 
         row_of, zeros = row[first], torch.zeros_like(windows)
         words = torch.zeros_like(size).scatter_add(0, sentence, kinds[:, 0])
@@ -123,7 +126,9 @@ class Splitter:
         whole, size = alone | (size == tokens), torch.where(alone, tokens.clamp_min(1), size)
         kept = (real | alone).nonzero()[:, 0]
         row_of, first, size, whole = (x[kept] for x in (row_of, first, size, whole))
-        return Cut(counts.clamp_min(1), row_of, first, size, whole, ids, own)
+        return Cut(
+            counts.clamp_min(1), row_of, first, size, whole, partial[kept] & ~whole, ids, own
+        )
 
     def as_texts(self, ids: Tensor, first: Tensor, size: Tensor, like: Inputs) -> Inputs:
         """Runs of `ids`, each framed as the tokenizer frames a text."""
