@@ -6,9 +6,10 @@ from striped_parts import CROPPING, MODELS, guard, model, part, parts, peak
 from torch.nn import functional as F
 
 import shiftguard as sg
-from shiftguard.core import Reference, Signals
+from shiftguard.core import Inputs, Reference, Signals
 from shiftguard.detectors import PatchCore
 from shiftguard.detectors.patchcore import bank
+from shiftguard.models.patches import Patches
 
 from helpers import blobs, generator, image_model, images
 
@@ -120,3 +121,12 @@ def test_vectors_are_refused():
     features, _, head = blobs(100)
     with pytest.raises(sg.UnsoundError, match="patchcore works on images"):
         sg.Guard(head, detector="patchcore").fit(features)
+
+
+def test_a_single_layer_loses_a_share_of_each_patchs_surroundings():
+    output = torch.randn(2, 6, 4, 4, generator=generator(0))
+    unit = F.normalize(output, dim=1)
+    found = Patches(("a",)).pool(output, Inputs((torch.zeros(2, 3, 32, 32),)))
+    for y, x in (0, 0), (1, 2), (3, 1):
+        around = unit[:, :, max(0, y - 1) : y + 2, max(0, x - 1) : x + 2].mean((2, 3))
+        torch.testing.assert_close(found[:, y, x], unit[:, :, y, x] - 0.3 * around)

@@ -15,6 +15,7 @@ from shiftguard.models.tapped import Need, Run, TappedModel
 from shiftguard.models.tokens import InputTokens
 
 _CHANNELS = 256  # of each of several layers; wider ones are averaged in groups
+_SURROUNDINGS = 0.3
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class WholeImageNeed(Need):
 
 @dataclass(frozen=True)
 class Patches(WholeImageNeed):
-    """[rows, down, across, width]: each layer's part has length 1. Special tokens are left out."""
+    """[rows, down, across, width]: from each layer's scaled to length 1. Special tokens are left out."""
 
     paths: tuple[str, ...] = ()  # none until the model has shown its layers
     stride: int = 1
@@ -68,12 +69,13 @@ class Patches(WholeImageNeed):
         if found is None:
             return torch.empty(0)
         found = widen(found.detach())
-        if len(self.paths) > 1:  # inner layers, which see little of a patch's surroundings
-            if (group := -(-found.shape[3] // _CHANNELS)) > 1:
-                found = F.pad(found, (0, -found.shape[3] % group))
-                found = found.unflatten(3, (group, -1)).sum(3)
-            found = F.avg_pool2d(found.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)
-        return F.normalize(found, dim=3)
+        if len(self.paths) == 1:  # a last block, whose patches share much with their surroundings
+            found = F.normalize(found, dim=3)
+            return found - _SURROUNDINGS * _around(found)
+        if (group := -(-found.shape[3] // _CHANNELS)) > 1:
+            found = F.pad(found, (0, -found.shape[3] % group))
+            found = found.unflatten(3, (group, -1)).sum(3)
+        return F.normalize(_around(found), dim=3)  # inner layers see little of theirs
 
     def read(self, run: Run) -> Mapping[str, Column]:
         if run.inputs.tiles is not None:
@@ -132,6 +134,12 @@ def _stitched(maps: Tensor, tiles: Tensor) -> Tensor:
     """From [rows · tiles, down, across, ...] to one map for each row."""
     grid: Tensor = maps.unflatten(0, (-1, *tiles.shape[1:3]))
     return grid.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def _around(found: Tensor) -> Tensor:
+    """The mean of each 3 by 3 patches."""
+    means = F.avg_pool2d(found.permute(0, 3, 1, 2), 3, 1, 1, count_include_pad=False)
+    return means.permute(0, 2, 3, 1)
 
 
 def _resized(found: Tensor, size: Any) -> Tensor:

@@ -34,7 +34,8 @@ class PatchCore(Detector):
     Args:
         layers: The paths of the modules to read, the finest first. By default a vision
             transformer's last block, or a ConvNet's stages with strides 8 and 16. Of several
-            layers, each is averaged over 3 by 3 patches.
+            layers, each is averaged over 3 by 3 patches. From a single one, 0.3 of that
+            average is taken off, so that a small defect stands out.
         bank: "coreset" is the paper's greedy choice, with r = 0, and the default for several
             layers. "sample" is a random one, where r_b is b's mean squared distance to its 32
             neighbours, so that a rare blemish in the normal images excuses little.
