@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from shiftguard.calibration.class_scales import ClassScales
 from shiftguard.calibration.frequent import FrequentInputs
 from shiftguard.core import Signals
+from shiftguard.core.signals import HEATMAP
 from shiftguard.errors import require
 from shiftguard.parts import Part
 
@@ -92,7 +93,8 @@ class Threshold(Part, tag="threshold"):
             score = self.scales(score, signals.z.argmax(1))
         if signals is not None and self.frequent:
             usual = score.minimum(self.scores[len(self.scores) // 2])
-            score = torch.where(self.frequent(signals.features), usual, score)
+            heatmaps = signals.dense(HEATMAP) if HEATMAP in signals.extras else None
+            score = torch.where(self.frequent(signals.features, heatmaps), usual, score)
         if torch.compiler.is_exporting():  # ONNX has no binary search
             below = (self.scores < score[:, None]).sum(1)
         else:

@@ -15,6 +15,7 @@ from shiftguard.detectors.auto.taught import Taught
 from shiftguard.detectors.with_outliers import lifted, median_and_unit
 from shiftguard.feedback.retained import Retained
 from shiftguard.feedback.space import distances, nearest
+from shiftguard.feedback.spots import excused_by, within
 from shiftguard.parts import Part
 
 _FITTING_ROWS, _NORMAL_ROWS, _OUTLIER_ROWS = 800, 200, 400  # for the regression
@@ -24,6 +25,7 @@ _EDGE = 0.05  # the outer share of a radius, in which the effect fades
 _NEIGHBOURS = 3
 _SPREAD = 1.08  # times the distance to a row's neighbours; distances differ little in many axes
 _NOVEL = 1.05
+_MENDED = 2.0  # interquartile ranges below a confirmed defect, at which a part no longer has it
 
 
 class Balls(Part, tag="balls"):
@@ -33,9 +35,11 @@ class Balls(Part, tag="balls"):
     radii: Tensor
     start: Tensor
     end: Tensor
+    excused: Tensor | None = None  # [rows, places]: how odd an image may be at each, as in `Spots`
 
     def __getitem__(self, rows: Tensor) -> "Balls":
-        return Balls(self.centres[rows], self.radii[rows], self.start[rows], self.end[rows])
+        columns = (getattr(self, name) for name in self.fields())
+        return Balls(*(x if x is None else x[rows] for x in columns))  # type: ignore[arg-type]
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each [rows, balls]: the distance, and how far a row is inside, from 0 to 1."""
@@ -50,15 +54,22 @@ class Lessons(Part, tag="lessons"):
     normal: Balls | None = None
     outliers: Balls | None = None
 
-    def forward(self, own: Tensor, points: Tensor) -> Tensor:
-        """From the detector's `own` score. A row that no lesson touches keeps that exactly."""
+    def forward(self, own: Tensor, points: Tensor, spots: Tensor | None = None) -> Tensor:
+        """From the detector's `own` score. A row that no lesson touches keeps that exactly.
+
+        Images that come with `spots` may differ by a defect that their points do not show.
+        """
         score = own
         if self.lift:
             score = lifted(own, self.lift(Signals(points)), self.median, self.unit)
         if self.normal:
             apart, inside = self.normal(points)
             # A row that is odder than the reviewed ones keeps the difference, unless it is one.
-            odder = (own[:, None] - self.normal.start).relu() * (apart > _LEAST_RADIUS / 2)
+            odder = (own[:, None] - self.normal.start).relu()
+            if spots is None or self.normal.excused is None:
+                odder = odder * (apart > _LEAST_RADIUS / 2)
+            else:
+                inside = inside * within(spots, self.normal.excused)
             target = (self.normal.end + odder).minimum(score[:, None])
             score = (
                 (target + (score[:, None] - target) * (1 - inside))
@@ -67,6 +78,8 @@ class Lessons(Part, tag="lessons"):
             )
         if self.outliers:
             inside = self.outliers(points)[1]
+            if spots is not None:
+                inside = inside * (own[:, None] > self.outliers.start - _MENDED * self.unit)
             score = score + ((self.outliers.end - score[:, None]).relu() * inside).amax(1)
         return score
 
@@ -94,13 +107,18 @@ def learn(retained: Retained) -> Lessons:
         end = torch.full_like(radii, 3 * float(scores.max()) - 2 * median + 15 * unit)
         lessons.outliers = Balls(outliers, radii, retained.outliers.scores.clone(), end)
     if len(normal):
-        radii, start = _reach(retained, normal, fitting)
+        radii, start, novel = _reach(retained, normal, fitting)
         if len(outliers):
             radii = radii.minimum(0.9 * nearest(normal, outliers)[0][:, 0])
         classes, index = retained.normal.predicted.unique(return_inverse=True)
         usual = torch.stack([scores[retained.calibration.predicted == x].median() for x in classes])
         end = usual.nan_to_num(median).clamp_max(median)[index]
         lessons.normal = Balls(normal, radii.clamp_min(_LEAST_RADIUS), start, end)
+        if retained.normal.spots.numel():
+            excused = excused_by(retained.normal.spots)
+            # A new kind may be odd wherever any of its rows is.
+            excused[novel] = (excused * novel[:, None]).amax(0)
+            lessons.normal.excused = excused
     return lessons
 
 
@@ -108,8 +126,9 @@ def _some(points: Tensor, rows: int) -> Tensor:
     return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:rows]]
 
 
-def _reach(retained: Retained, normal: Tensor, fitting: Tensor) -> tuple[Tensor, Tensor]:
-    """The radius of each normal row's ball, and the score up to which rows in it are as it is.
+def _reach(retained: Retained, normal: Tensor, fitting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The radius of each normal row's ball, the score up to which rows in it are as it is, and
+    whether it is of a new kind.
 
     An ordinary false alarm lies where unknowns do, so it vouches only for its near copies. Rows of
     a new class or kind vouch for their surroundings. A new kind shows by being nearer to itself
@@ -120,7 +139,7 @@ def _reach(retained: Retained, normal: Tensor, fitting: Tensor) -> tuple[Tensor,
     to_fitting = nearest(normal, fitting, _NEIGHBOURS)[0]
     copies, to_fitting = _COPY * to_fitting[:, 0], to_fitting.mean(1)
     if len(normal) <= _NEIGHBOURS:
-        return copies, scores
+        return copies, scores, torch.zeros(len(normal), dtype=torch.bool)
     apart, neighbours = nearest(normal, normal, 2 * _NEIGHBOURS + 1)
     own = apart[:, 1 : _NEIGHBOURS + 1].mean(1).clamp_min(1e-3)
     novelty = (to_fitting / own)[neighbours[:, : _NEIGHBOURS + 1]].median(1).values
@@ -131,4 +150,4 @@ def _reach(retained: Retained, normal: Tensor, fitting: Tensor) -> tuple[Tensor,
         novel |= retained.normal.labels >= retained.first_probe.classes
     usual = own[novel].median().nan_to_num(0)  # a loner does not vouch for more than the others
     radii = (_SPREAD * own.minimum(to_fitting).clamp_max(usual)).maximum(copies)
-    return radii.where(novel, copies), scores[neighbours].amax(1).where(novel, scores)
+    return radii.where(novel, copies), scores[neighbours].amax(1).where(novel, scores), novel

@@ -19,17 +19,20 @@ class Kept(HostPart, tag="kept-rows"):
     half_points: Tensor  # [rows, width]
     half_features: Tensor  # [rows, width], less their mean; of width 0 without a probe
     predicted: Tensor
+    spots: Tensor  # as `Spots` grades them; of width 0 where they are not needed
     labels: Tensor
     digests: Tensor
     scores: Tensor  # the detector's own; zeros for the rows that it was fitted on
 
     @staticmethod
-    def columns(space: Space, signals: Signals, for_probe: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The first three fields."""
+    def columns(space: Space, signals: Signals, for_probe: bool) -> tuple[Tensor, ...]:
+        """The first four fields."""
         features = signals.features[:, : None if for_probe else 0].float()
         features = (features - space.mean[: features.shape[1]]).bfloat16()
         predicted = torch.zeros(len(signals)) if signals.logits is None else signals.z.argmax(1)
-        return space(signals).half().cpu(), features.cpu(), predicted.long().cpu()
+        spots = space.spots_of(signals)
+        spots = (features[:, :0] if spots is None else spots).to(torch.uint8)
+        return space(signals).half().cpu(), features.cpu(), predicted.long().cpu(), spots.cpu()
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -38,6 +41,8 @@ class Kept(HostPart, tag="kept-rows"):
         return type(self)(*(getattr(self, name)[rows] for name in self.fields()))
 
     def __add__(self, other: Self) -> Self:
+        if not (len(self) and len(other)):  # whose spots may be of any width
+            return self if len(self) else other
         columns = (torch.cat([getattr(self, x), getattr(other, x)]) for x in self.fields())
         return type(self)(*columns)
 

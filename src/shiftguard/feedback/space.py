@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.core import Column, Signals
-from shiftguard.core.signals import ENCODER
+from shiftguard.core.signals import ENCODER, HEATMAP
+from shiftguard.feedback.spots import Spots
 from shiftguard.models import Need, Run
 from shiftguard.parts import Part
 
@@ -38,6 +39,7 @@ class Space(Part, tag="space"):
     mean: Tensor  # of the features
     centre: Tensor  # [all columns]
     scale: Tensor  # [all columns], with random signs
+    spots: Spots | None = None  # if the detector gives heatmaps
 
     @classmethod
     def fit(cls, normal: Signals) -> Self:
@@ -65,6 +67,13 @@ class Space(Part, tag="space"):
         if (width := len(self.scale)) > WIDTH:
             points = F.pad(points, (0, -width % WIDTH)).unflatten(1, (-1, WIDTH)).sum(1)
         return F.normalize(F.pad(points, (0, 1), value=_LIFT), dim=1)
+
+    def spots_of(self, signals: Signals) -> Tensor | None:
+        """None unless the signals have their heatmaps."""
+        if self.spots is None or HEATMAP not in signals.extras:
+            return None
+        grades: Tensor = self.spots(signals.dense(HEATMAP))
+        return grades
 
 
 def _blocks(signals: Signals, extras: list[str]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from shiftguard.calibration.lengths import LengthRange
 from shiftguard.calibration.scored import ScoredRows
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Reference, Signals
+from shiftguard.core.signals import HEATMAP
 from shiftguard.drift.coverage import Coverage
 from shiftguard.drift.reference import DriftReference, rows_for_one
 from shiftguard.drift.repeats import RepeatFilter
@@ -72,6 +73,9 @@ class CalibrationSet:
         rows = scored_rows(self.model, fitted) if fitted.lessons else self.scored(scores)
         if fitted.detector:
             threshold = self._with_frequent(rows.threshold(fitted.promise))
+            if threshold.frequent and fitted.detector.has_heatmap:
+                heatmaps = self.frequent_data.map(lambda x: fitted.with_heatmap(x).dense(HEATMAP))
+                threshold.frequent = threshold.frequent.with_heat(heatmaps, self.frequent.input)
         if threshold and self._classifies:
             covered = rows.covered(threshold, self.data.labels, fitted.promise)
             counts = drift.class_counts.numpy()
@@ -128,8 +132,9 @@ def scored_rows(model: TappedModel, fitted: Fitted) -> ScoredRows:
     rows, scores = retained.calibration, retained.calibration.scores.to(model.device)
     if fitted.lessons:
         lessons = fitted.lessons.with_normal(retained.settled.to(model.device))
-        blocks = zip(scores.split(_BLOCK), rows.points().split(_BLOCK), strict=True)
-        scores = torch.cat([lessons(own, points.to(model.device)) for own, points in blocks])
+        columns = scores, rows.points(), *[rows.spots] * bool(fitted.space and fitted.space.spots)
+        blocks = zip(*(x.to(model.device).split(_BLOCK) for x in columns), strict=True)
+        scores = torch.cat([lessons(*block) for block in blocks])
     predicted = rows.predicted if classifies else None
     return ScoredRows(scores, retained.weights, retained.groups, predicted, model.logit_count)
 

@@ -1,6 +1,7 @@
 """What `fit` makes. No row of a stream changes any of it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -62,8 +63,15 @@ class Fitted(Part, tag="fitted"):
         """The verdict's score, from the detector's own."""
         if self.lessons is None or self.space is None:
             return score
-        taught: Tensor = self.lessons(score, self.space(signals))
+        spots = self.space.spots_of(self.with_heatmap(signals))
+        taught: Tensor = self.lessons(score, self.space(signals), spots)
         return taught
+
+    def with_heatmap(self, signals: Signals) -> Signals:
+        """If the detector gives one. Its score then reads that, and saves the work."""
+        if not (self.detector and self.detector.has_heatmap) or HEATMAP in signals.extras:
+            return signals
+        return replace(signals, extras={**signals.extras, HEATMAP: self.detector.heatmap(signals)})
 
     def as_fitted(self, signals: Signals) -> Signals:
         """With the logits of the probe that the drift monitor knows."""

@@ -29,7 +29,7 @@ from shiftguard.guard.extraction import (
     prepared_batches,
 )
 from shiftguard.guard.fitted import Fitted, RowCounts
-from shiftguard.guard.inspecting import inspect
+from shiftguard.guard.inspecting import inspect, warn_of_odd_parts
 from shiftguard.guard.labelling import (
     class_indices,
     completed,
@@ -179,6 +179,7 @@ def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None, retain: bool =
         fitted.projection = rows.fitting.shared(DriftProjection.fit)
         fitted = rows.calibration.calibrated(fitted, partial(measure, fitted))
         scores = rows.calibration.data.map(fitted.watcher.score) if follows_drift else None
+        warn_of_odd_parts(fitted)
     if adapter:
         batches = prepared_batches(rows.model, rows.held_out.source(), fitted.batch_size)
         wanted = islice(batches, math.ceil(adapter.input_rows / fitted.batch_size))

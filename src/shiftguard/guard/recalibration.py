@@ -12,6 +12,7 @@ from torch import Tensor
 from shiftguard.adapters import Adapter, Feed
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Reference, Signals
+from shiftguard.core.signals import HEATMAP
 from shiftguard.data import open_data
 from shiftguard.data.labels import UNLABELLED
 from shiftguard.data.prepared import Prepared
@@ -105,9 +106,12 @@ def _recalibrated(
         if feed is None:
             return Extracted.of(prepared, None)
         answer = stream.adapted(feed) if stream.adapter else None
-        extras = {x: feed.source.extras[x] for x in (fitted.space.extras if fitted.space else ())}
-        extras |= {x: y for x, y in feed.source.extras.items() if x == SENTENCE_FACTS}
-        extras |= {"measured": measure(fitted, feed.source, answer)}
+        source = feed.source if answer else fitted.with_heatmap(feed.source)
+        answer = answer and fitted.with_heatmap(answer)
+        extras = {x: source.extras[x] for x in (fitted.space.extras if fitted.space else ())}
+        extras |= {k: x for k, x in (answer or source).extras.items() if k == HEATMAP}
+        extras |= {x: y for x, y in source.extras.items() if x == SENTENCE_FACTS}
+        extras |= {"measured": measure(fitted, source, answer)}
         extras |= {UNADAPTED: feed.source.features} if answer else {}
         return Extracted.of(prepared, replace(answer or feed.source, extras=extras))
 

@@ -14,11 +14,13 @@ from shiftguard.feedback.estimate import AccuracyEstimator
 from shiftguard.feedback.references import References
 from shiftguard.feedback.retained import FITTING_ROWS, Kept, Retained
 from shiftguard.feedback.space import Space
+from shiftguard.feedback.spots import Spots
 from shiftguard.guard.extraction import Extraction
 from shiftguard.guard.fitted import Fitted
 from shiftguard.models import TappedModel
 
 _SPACE_ROWS = 500
+_SPOT_ROWS = 24
 _ESTIMATOR_ROWS = 1000
 
 
@@ -33,10 +35,10 @@ class Read:
 
     def kept(self, model: TappedModel, space: Space, data: Reference, scores: Any = None) -> Kept:
         parts = [Kept.columns(space, x, model.probe is not None) for x, _ in data.chunks()]
-        points, features, predicted = map(torch.cat, zip(*parts, strict=True))
+        points, features, predicted, spots = map(torch.cat, zip(*parts, strict=True))
         scores = torch.zeros(len(data)) if scores is None else scores.cpu().clone()
         digests = self.extraction.digests[data.rows]
-        return Kept(points, features, predicted, data.labels.clone(), digests, scores)
+        return Kept(points, features, predicted, spots, data.labels.clone(), digests, scores)
 
     def references(self, data: Reference) -> References:
         names, marks = zip(
@@ -64,6 +66,13 @@ def retaining(model: TappedModel, fitted: Fitted, fitting: Reference, read: Read
 
     some = [dense(signals) for signals, _ in sample.sample(_SPACE_ROWS).chunks()]
     space = Space.fit(Signals.concatenate(some))
+    if fitted.detector and fitted.detector.has_heatmap:
+        assert fitted.rows is not None
+        rows = read.extraction.rows[
+            ~torch.isin(read.extraction.digests, fitted.rows.fitted_digests)
+        ]
+        unseen = read.extraction.view(model, rows).sample(_SPOT_ROWS)
+        space.spots = Spots.of(unseen.map(fitted.detector.heatmap))
     kept, none = read.kept(model, space, sample), torch.zeros(0, dtype=torch.int64)
     probe = model.probe and replace(model.probe).cpu()
     retained = Retained(kept, read.references(sample), kept[none], kept[none], none > 0, probe)

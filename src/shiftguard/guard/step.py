@@ -4,7 +4,6 @@ It reads nothing back to the host and changes no state, so that the eager path, 
 `torch.compile(fullgraph=True)` all run this one function.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,9 +51,8 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         found["label"] = signals.logits.argmax(1)
         found["confidence"] = signals.logits.softmax(1).amax(1)
     if fitted.detector and fitted.threshold:
-        if fitted.detector.has_heatmap:
-            found[HEATMAP] = fitted.detector.heatmap(signals)
-            signals = replace(signals, extras={**signals.extras, HEATMAP: found[HEATMAP]})
+        signals = fitted.with_heatmap(signals)
+        found |= {HEATMAP: signals.dense(HEATMAP)} if fitted.detector.has_heatmap else {}
         own = fitted.detector.score(signals)
         found["score"] = fitted.taught(own, signals)
         more |= {"own_score": own} if fitted.lessons else {}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shiftguard.calibration.frequent import FrequentInputs
 from shiftguard.calibration.groups import first_occurrences
 from shiftguard.core import Reference
 from shiftguard.data import Source
@@ -103,7 +102,8 @@ def _read(model: TappedModel, fitted: Fitted, sources: list[Source], labelled: b
     needs, size = fitted.needs(model), fitted.batch_size
     read = Extraction()
     for batch in chain.from_iterable(extracted_batches(model, x, needs, size) for x in sources):
-        if signals := batch.signals:
+        if batch.signals:
+            signals = fitted.with_heatmap(batch.signals)
             score = (
                 fitted.detector.score(signals) if fitted.detector else signals.features[:, 0] * 0
             )
@@ -199,6 +199,5 @@ def _with_lessons(model: TappedModel, fitted: Fitted, outliers: Reference) -> Fi
     if frequent and len(outliers):  # a frequent input is never flagged, unless it is confirmed
         features = outliers.map(lambda signals: signals.features)
         normal = torch.cdist(frequent.centres, features).amin(1) > 2 * frequent.radii
-        kept = FrequentInputs(frequent.centres[normal], frequent.radii[normal])
-        threshold.frequent = kept if normal.any() else None
+        threshold.frequent = frequent[normal] if normal.any() else None
     return replace(fitted, threshold=threshold)

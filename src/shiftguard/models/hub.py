@@ -1,6 +1,7 @@
 """What models of timm and transformers declare about themselves."""
 
 import json
+from inspect import signature
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,11 @@ from shiftguard.models.support import CLASSIFIER
 def describe(module: Any, pooling: Pooling | None = None) -> dict[str, Any]:
     """The fields of `TappedModel` that a model knows by itself. Its files may add a `pooling`."""
     if hasattr(module, "pretrained_cfg"):
+        require(
+            hasattr(module, "num_classes"),
+            "This timm model returns feature maps. Create it with num_classes=0 in place of "
+            "features_only=True, and shiftguard finds the maps itself.",
+        )
         classes = _timm_classes(module)
         return {"class_names": classes, "task": "classification" if module.num_classes else None}
     if isinstance(module, ImageTower):
@@ -66,7 +72,11 @@ def stack_of(module: Any, decoder: bool = False) -> Any:
     """The blocks of a transformers model that read the input or, if asked, write the output."""
     module = without_adapter(module)
     if not module.config.is_encoder_decoder or type(module).__name__.endswith("Encoder"):
-        return module.base_model
+        # DINOv3's base model is its blocks alone, which take no pixels.
+        blocks_alone = (
+            next(iter(signature(module.base_model.forward).parameters), "") == "hidden_states"
+        )
+        return module if blocks_alone else module.base_model
     return module.get_decoder() if decoder else module.get_encoder()
 
 
