@@ -92,7 +92,9 @@ def test_class_and_register_tokens_are_dropped():
     (need,) = fitted.detector.needs(fitted.model)
     found = fitted.model(fitted.model.modality.prepare(pixels)[0], [need]).dense(need.key)
     expected = model("timm-vit").forward_intermediates(pixels, 1, intermediates_only=True)[0]
-    expected = F.normalize(expected, dim=1).permute(0, 2, 3, 1)
+    expected = F.normalize(expected, dim=1)
+    around = F.avg_pool2d(expected, 3, 1, 1, count_include_pad=False)
+    expected = (expected - 0.3 * around).permute(0, 2, 3, 1)
     torch.testing.assert_close(found.float(), expected, atol=1e-3, rtol=0)
 
 

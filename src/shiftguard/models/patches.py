@@ -31,7 +31,7 @@ class WholeImageNeed(Need):
 
 @dataclass(frozen=True)
 class Patches(WholeImageNeed):
-    """[rows, down, across, width]: from each layer's scaled to length 1. Special tokens are left out."""
+    """[rows, down, across, width], from each layer's features at length 1. No special tokens."""
 
     paths: tuple[str, ...] = ()  # none until the model has shown its layers
     stride: int = 1
