@@ -21,7 +21,8 @@ KNOWN = blobs(1000, width=32, seed=1)[0]
 CONFIDENT = 2.5 * NORMAL[LABELS == 0].mean(0) + 0.5 * torch.rand(200, 32, generator=generator(2))
 DATA = reference(NORMAL, LABELS, HEAD.weight, HEAD.bias)
 TAUGHT = replace(DATA, outliers=Reference.of(signals(DATA, CONFIDENT[:20])))
-OTHERS = {"auto", "ap-ood", "perplexity", "entropy", "odin", "gaia", "adascale"}  # or need a model
+# These learn from outliers by themselves, or need a model.
+OTHERS = {"auto", "ap-ood", "perplexity", "entropy", "odin", "gaia", "adascale", "patchcore"}
 
 
 @pytest.mark.parametrize("name", sorted({*sg.detectors.names()} - OTHERS))

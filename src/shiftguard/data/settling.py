@@ -42,7 +42,7 @@ def settle(
         modality = modality.with_value_range(next(iter(stated), None))
         if not stated:
             sources = _Measuring(modality, sources).sources()
-    if isinstance(modality, Tokenizer):
+    if isinstance(modality, Tokenizer) and (modality.form or not given[0].ready):
         modality, sources = _with_form(modality, sources, reads_output)
     return modality, [source and replace(source, settled=True) for source in sources]
 
