@@ -11,7 +11,7 @@ from torch import nn
 import shiftguard as sg
 from shiftguard.core.transfers import in_one_copy
 from shiftguard.guard import captured
-from shiftguard.models.accelerate import cuda_graph
+from shiftguard.models.accelerate import accelerator, cuda_graph
 
 from helpers import assert_same_verdicts, image_model, images
 
@@ -34,6 +34,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(captured, "DEVICES", ("cpu",))
         monkeypatch.setattr(cuda_graph, "captured", stand_in)
+        monkeypatch.setattr(accelerator.Accelerator, "__call__", lambda *given: given[-1]())
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
@@ -77,9 +78,23 @@ def test_a_graph_that_gives_other_answers_is_not_used(device, monkeypatch):
     assert guard.runtime == "PyTorch"
 
 
-def test_columns_of_any_type_travel_in_one_copy():
+def test_padding_does_not_reach_a_model_whose_rows_see_each_other(device):
+    class Centring(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x - x.mean(0))
+
+    model = Centring(*image_model()).eval()
+    guard = sg.Guard(model, detector=None, device=device).warm_up(PIXELS[:8])
+    for rows in (PIXELS[8:16], PIXELS[:5], PIXELS[20:25]):
+        torch.testing.assert_close(guard(rows).logits, model(rows), atol=2e-2, rtol=0)
+    assert guard.runtime == GRAPH
+
+
+@pytest.mark.parametrize("shape", [(7, 2), (1, 1), (1, 0)])
+def test_columns_of_any_type_travel_in_one_copy(shape):
     kinds = (torch.bool, torch.float64, torch.half, torch.int64, torch.float32)
-    columns = {str(x): (5 * torch.rand(7, 3)).to(x)[:, :2] for x in kinds}
+    columns = {str(x): (5 * torch.rand(7, 3)).to(x)[: shape[0], : shape[1]] for x in kinds}
+    columns["strided"] = torch.rand(shape[0], 3)[:, 0]
     torch.testing.assert_close(in_one_copy(columns), columns, atol=0, rtol=0)
 
 

@@ -2,7 +2,10 @@
 
 import copy
 import logging
+import os
 import pickle
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +16,7 @@ from torch import nn
 
 import shiftguard as sg
 from shiftguard.core import Inputs
-from shiftguard.models.accelerate import accelerator, graphs, passes
+from shiftguard.models.accelerate import accelerator, graphs, passes, shipping
 from shiftguard.models.accelerate.engine import Engine
 
 from helpers import assert_same_verdicts, image_model, images, text_model, texts, tokenizer
@@ -108,6 +111,53 @@ def test_a_model_that_branches_on_its_data_stays_in_pytorch(converting_here, cap
         guard = sg.Guard(model, detector=None).warm_up(PIXELS)
     assert guard.runtime == "PyTorch" and "stays in PyTorch" in caplog.text
     torch.testing.assert_close(guard(255 * PIXELS).logits, model(255 * PIXELS), atol=1e-4, rtol=0)
+
+
+class BySize(nn.Linear):
+    def __init__(self, doubles):
+        super().__init__(8, 3)
+        self.doubles = doubles
+
+    def forward(self, x):
+        return super().forward(2 * x if self.doubles(x) else x)
+
+
+@pytest.mark.parametrize(
+    "doubles",
+    [
+        lambda x: x.shape[0] == 7,
+        lambda x: x.shape[0] > 20,
+        lambda x: x.size(0) % 5 == 0,
+        lambda x: len(x) > 20,
+    ],
+)
+def test_a_model_that_branches_on_a_size_keeps_its_answers(doubles, converting_here):
+    model, rows = BySize(doubles).eval(), torch.randn(30, 8)
+    guard = sg.Guard(model, detector=None).warm_up(rows[:4])
+    assert guard.runtime == ENGINE
+    for size in range(2, 30):
+        torch.testing.assert_close(guard(rows[:size]).logits, model(rows[:size]))
+
+
+def test_nor_is_it_exported_with_one_branch(tmp_path):
+    guard = sg.Guard(BySize(lambda x: x.shape[0] > 100), detector="msp").fit(torch.randn(100, 8))
+    with pytest.raises(sg.ShiftguardError, match="for a batch of 101"):
+        guard.export(tmp_path / "guard.onnx")
+
+
+def test_a_damaged_graph_is_not_taken_from_the_cache():
+    job = job_of(nn.Sequential(nn.Flatten(), nn.Linear(768, 11)))
+    path, whole = graphs._writable(graphs._place(job)), shipping.sealed(b"a graph")
+    for content, graph in [(whole, b"a graph"), (whole[:-1], None), (b"", None)]:
+        path.write_bytes(content)
+        assert graphs.cached(job) == graph
+
+
+def test_the_runtime_keeps_no_telemetry(tmp_path):
+    code = "import shiftguard.models.accelerate.engine, onnxruntime"
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=settings, check=True)
+    assert not list(tmp_path.rglob(".onnxruntime"))
 
 
 def test_a_users_hook_goes_on_being_called(converting_here):

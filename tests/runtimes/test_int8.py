@@ -54,6 +54,19 @@ def test_it_is_saved_and_exported_as_it_was_quantised(kind, tmp_path):
     torch.testing.assert_close(torch.tensor(score), verdict.score, atol=1e-2, rtol=1e-2)
 
 
+def test_a_row_beyond_the_ranges_is_not_clipped_into_a_normal_one(tmp_path):
+    guard, rows = copy.deepcopy(fitted("cnn")), PIXELS[:20].clone()
+    rows[::2, :, 3, 3] = 1000
+    guard.save(tmp_path / "guard")
+    verdict = sg.load(tmp_path / "guard", image_model())(rows)
+    torch.testing.assert_close(verdict.logits[::2], image_model()(rows[::2]), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(verdict.logits[1::2], guard(rows[1::2]).logits)
+    guard.export(tmp_path / "guard.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "guard.onnx")
+    unknown = session.run(["unknown"], {"input": rows.numpy()})[0]
+    assert verdict.unknown[::2].all() and unknown.tolist() == verdict.unknown.tolist()
+
+
 def test_texts_from_an_iterator_with_a_probe(tmp_path):
     rows, labels = texts(300)
     guard = sg.Guard(text_model("encoder"), preprocess=tokenizer(), precision="int8")

@@ -3,12 +3,12 @@
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, Self
 
 from shiftguard.adapters import Adapter, Feed
 from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.digests import digest
+from shiftguard.core.transfers import on_default_stream, wait_for_own_stream
 from shiftguard.data import Batch, Source, open_data
 from shiftguard.data.prefetch import prefetch
 from shiftguard.data.prepared import Prepared
@@ -105,7 +105,7 @@ class BaseGuard:
         with plain_tensors(), hurry():
             for prepared in prepared_batches(model, self._open(inputs), fitted.batch_size):
                 for _ in range(CHECKS + 1):
-                    judge(model, fitted, prepared)
+                    _judged_alone(model, fitted, prepared)
         return self
 
     def new_stream(self) -> Self:
@@ -189,6 +189,7 @@ class BaseGuard:
         return self.with_stream(Stream(copy.deepcopy(self.drift), None))
 
     def _open(self, data: Any) -> Source:
+        wait_for_own_stream(self.model.device)
         return open_data(data, self.model.modality, self.classes)
 
     def require_fitted(self) -> None:
@@ -214,7 +215,7 @@ class BaseGuard:
         self.require_fitted()
         (model, fitted, stream), source = self.__getstate__(), self._open(inputs)
         batches = prepared_batches(model, source, fitted.batch_size)
-        judged = map(plain_tensors()(partial(judge, model, fitted)), batches)
+        judged = (_judged_alone(model, fitted, prepared) for prepared in batches)
         several = source.size is not None and source.size > fitted.batch_size
         for batch in prefetch(judged) if several and model.example is not None else judged:
             with self._lock:
@@ -223,7 +224,7 @@ class BaseGuard:
 
     def _judge(self, prepared: Prepared) -> Judged:
         """Without an adapter, threads run the model side by side."""
-        with plain_tensors():
+        with plain_tensors(), on_default_stream(self.model.device):
             with self._lock:
                 model, fitted, stream = self.__getstate__()
                 if prepared.inputs is not None:
@@ -233,3 +234,8 @@ class BaseGuard:
             judged = judge(model, fitted, prepared)
             with self._lock:
                 return watch(stream, judged)
+
+
+def _judged_alone(model: TappedModel, fitted: Fitted, prepared: Prepared) -> Judged:
+    with plain_tensors(), on_default_stream(model.device):
+        return judge(model, fitted, prepared)

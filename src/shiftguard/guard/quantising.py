@@ -19,6 +19,7 @@ from shiftguard.models.accelerate.shipping import weights_of
 
 _ROWS, _BATCH = 192, 4
 _FOR_RANGES = 3  # one batch in so many; the others measure the agreement
+_MARGIN = 0.25  # of the inputs' range, by which a row may be clipped
 _LEAST_LABELS, _MOST_LOSS, _MOST_ERROR = 0.85, 0.015, 0.4
 
 
@@ -43,7 +44,7 @@ def in_int8(
 
 
 def _quantised(model: TappedModel, batches: list[Inputs], needs: list[Need]) -> TappedModel:
-    from shiftguard.models.accelerate.quantisation import quantised
+    from shiftguard.models.accelerate.quantisation import has_fixed_ranges, quantised
 
     model.trace(batches[0])
     batches = [replace(x, encoder=None, tiles=None).to(model.device, model.dtype) for x in batches]
@@ -61,6 +62,7 @@ def _quantised(model: TappedModel, batches: list[Inputs], needs: list[Need]) -> 
         ) from error
     other = copy.copy(model)
     other.int8 = Int8(graph, str(layout), sorted(passes.layer_names(needs)))
+    other.int8.limits = _limits(ranging) if has_fixed_ranges(graph) else None
     compared = [x for at, x in enumerate(batches) if at % _FOR_RANGES]
     exact, rounded = (Signals.concatenate(list(map(x, compared))) for x in (model, other))
     other.int8.agreement = found = _agreement(exact, rounded, model.logit_task == "classification")
@@ -72,6 +74,14 @@ def _quantised(model: TappedModel, batches: list[Inputs], needs: list[Need]) -> 
     )
     logging.getLogger("shiftguard").warning("%s in int8: %s.", model.title, found)
     return other
+
+
+def _limits(ranging: list[Inputs]) -> tuple[float, float] | None:
+    if not ranging[0].main.is_floating_point():
+        return None
+    low = min(0, *(float(x.main.min()) for x in ranging))  # the graph's ranges include 0
+    high = max(0, *(float(x.main.max()) for x in ranging))
+    return low - _MARGIN * (high - low), high + _MARGIN * (high - low)
 
 
 def _agreement(exact: Signals, rounded: Signals, classifies: bool) -> Agreement:

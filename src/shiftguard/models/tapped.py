@@ -243,11 +243,19 @@ class TappedModel(Runner):
 
     def _gather(self, inputs: Inputs, needs: Collection[Need], taps: Taps | None) -> Signals:
         if self.int8:
-            return _gathered(self.int8.run(self, inputs, needs), needs)
+            return self._in_int8(self.int8, inputs, needs)
         eager = partial(self.run, inputs, needs, taps)
         if self.accelerator and not torch.is_grad_enabled() and all(x.portable for x in needs):
             return _gathered(self.accelerator(self, inputs, needs, eager), needs)
         return _gathered(eager(), needs)
+
+    def _in_int8(self, int8: Int8, inputs: Inputs, needs: Collection[Need]) -> Signals:
+        """A row far outside the graph's ranges gets the module's own answer."""
+        rounded = _gathered(int8.run(self, inputs, needs), needs)
+        if not (int8.limits and (beyond := int8.beyond(inputs)).any()):
+            return rounded
+        both = Signals.concatenate([rounded, _gathered(self.run(inputs, needs), needs)])
+        return both[torch.arange(len(beyond)) + len(beyond) * beyond]
 
 
 def _gathered(run: Run, needs: Collection[Need]) -> Signals:

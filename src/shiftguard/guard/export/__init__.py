@@ -20,7 +20,9 @@ from shiftguard.guard.export.samples import keeps_size, sample
 from shiftguard.guard.fitted import Fitted
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import TappedModel
-from shiftguard.models.accelerate.conversion import PASS_OPSET, converted
+from shiftguard.models.accelerate.branches import Question, questions
+from shiftguard.models.accelerate.conversion import PASS_OPSET, traced
+from shiftguard.models.accelerate.passes import BATCH
 from shiftguard.models.accelerate.quantisation import spliced
 
 MAX_BYTES = 2**31 - 2**24  # one protobuf message, with room for the graph
@@ -55,10 +57,10 @@ def _with_own_parts(model: TappedModel) -> TappedModel:
 
 def _write(graph: Graph, path: Path, any_size: bool) -> None:
     with replacing(path) as partial, _naming_failures(graph):
-        exported = _convert(graph, any_size)
+        exported, asked = _convert(graph, any_size)
         exported.metadata_props.update(metadata(graph))
         ir.save(exported, partial, format="protobuf")
-        require_agreement(partial, graph, any_size)
+        require_agreement(partial, graph, any_size, asked)
 
 
 def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | None) -> None:
@@ -101,9 +103,9 @@ def _require_exportable(model: TappedModel, fitted: Fitted, adapter: Adapter | N
     )
 
 
-def _convert(graph: Graph, any_size: bool) -> ir.Model:
+def _convert(graph: Graph, any_size: bool) -> tuple[ir.Model, list[Question]]:
     in_int8 = [x.int8 for x in (graph.model, graph.model.encoder) if x and x.int8]
-    exported = converted(
+    program = traced(
         graph,
         graph.arguments(),
         input_names=graph.input_names,
@@ -111,7 +113,9 @@ def _convert(graph: Graph, any_size: bool) -> ir.Model:
         dynamic_shapes=(graph.dynamic_axes(any_size),),
         opset_version=PASS_OPSET if in_int8 else OPSET,
     )
-    return ir.from_proto(spliced(ir.to_proto(exported), in_int8)) if in_int8 else exported
+    exported = program.model
+    exported = ir.from_proto(spliced(ir.to_proto(exported), in_int8)) if in_int8 else exported
+    return exported, questions(program, [{0: BATCH}])
 
 
 @contextmanager

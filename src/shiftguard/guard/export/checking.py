@@ -11,17 +11,20 @@ from shiftguard.guard.export.graph import Graph
 from shiftguard.guard.export.samples import sample
 from shiftguard.guard.step import columns
 from shiftguard.guard.stream import Stream
+from shiftguard.models.accelerate.branches import Question, answers
 from shiftguard.models.accelerate.engine import session_of
+from shiftguard.models.accelerate.passes import BATCH
 
 # None is the size that the graph was traced at. The last takes NEO past its warm-up.
 BATCH_SIZES = (1, 2, 16)
+_LARGEST_BATCH, _MOST_WAYS = 512, 4
 TOLERANCE, INT8_TOLERANCE = 2e-3, 0.1  # in int8, a last bit can tip a rounding
 
 
-def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
+def require_agreement(path: Path, graph: Graph, any_size: bool, asked: list[Question]) -> None:
     session = session_of(path.read_bytes(), {})
     fitted = graph.fitted
-    for rows in BATCH_SIZES:
+    for rows in (*BATCH_SIZES, *_other_ways(asked)):
         inputs = sample(graph.model, rows, long=rows == 2, larger=rows % 7 if any_size else 0)
         arguments = zip(graph.input_names, graph.arguments(inputs.for_graph), strict=True)
         arrays = session.run(graph.output_names, {name: x.numpy() for name, x in arguments})
@@ -44,6 +47,13 @@ def require_agreement(path: Path, graph: Graph, any_size: bool) -> None:
                 ),
                 f"ONNX Runtime and PyTorch disagree on `{name}` for a batch of {rows}",
             )
+
+
+def _other_ways(asked: list[Question]) -> list[int]:
+    """The least size of batch for each way through the model's code that is not checked anyway."""
+    sizes = (*range(_LARGEST_BATCH, 0, -1), *BATCH_SIZES)
+    least = {answers(asked, {BATCH: rows}): rows for rows in sizes}
+    return sorted({*least.values()} - {*BATCH_SIZES})[:_MOST_WAYS]
 
 
 def _agree(found: Tensor, expected: Tensor, scale: Tensor | None, tolerance: float) -> bool:

@@ -53,7 +53,7 @@ def _sample(model: TappedModel, rows: int, long: bool, larger: int) -> Sample:
         inputs = inputs.with_main(F.pad(inputs.main, (0, 9 * larger, 0, larger), value=1))
     if isinstance(model.modality, Images) and (grid := model.modality.tile_grid):
         tiles = torch.randn(rows, *grid, *inputs.main.shape[1:], generator=random)
-        inputs = replace(inputs, tiles=tiles)
+        inputs = replace(inputs, tiles=_in_range(model, tiles))
     return Sample(inputs, inputs)
 
 
@@ -91,7 +91,7 @@ def _tensors(model: TappedModel, rows: int, random: torch.Generator) -> Inputs:
         if name == "attention_mask":
             return mask.to(dtype)
         if dtype.is_floating_point:
-            return torch.randn(shape, generator=random, dtype=model.dtype)
+            return _in_range(model, torch.randn(shape, generator=random, dtype=model.dtype))
         if name not in ("0", "input_ids"):
             return torch.zeros(shape, dtype=dtype)
         ids = torch.randint(_vocabulary(model), shape, generator=random, dtype=dtype)
@@ -101,6 +101,10 @@ def _tensors(model: TappedModel, rows: int, random: torch.Generator) -> Inputs:
     tensors = {name: draw(name, spec) for name, spec in signature.items()}
     args = tuple(tensors.pop(name) for name in signature if name.isdigit())
     return Inputs(args, tensors)
+
+
+def _in_range(model: TappedModel, values: Tensor) -> Tensor:
+    return values.clamp(*model.int8.limits) if model.int8 and model.int8.limits else values
 
 
 def _vocabulary(model: TappedModel) -> int:

@@ -19,6 +19,7 @@ LARGE = 4_000_000  # pixels; smaller files gain too little on a CPU to give up P
 _PIXELS_A_BYTE = 64  # so that small files need not be opened
 _MOST_BYTES = 2**27
 _AT_ONCE = {"cpu": 0, "cuda": 2**26}  # pixels
+_MOST_SHRINKING = 40  # on a GPU, whose shared memory must hold the filter
 _END = b"\xff\xd9"  # which a file that was cut short lacks
 _UPRIGHT, _ON_ITS_SIDE = 1, (6, 8)  # EXIF's orientations
 
@@ -71,6 +72,8 @@ def decoded(files: Sequence[Jpeg], device: torch.device) -> Iterator[Tensor | No
 
 def resized(pixels: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
     """To this width and height. Only a CPU resizes whole numbers."""
+    if max(pixels.shape[2] / size[0], pixels.shape[1] / size[1]) > _MOST_SHRINKING:
+        pixels = pixels.cpu()
     values = pixels[None] if pixels.is_cpu else pixels[None].float()
     values = F.interpolate(values, size[::-1], mode=interpolation, antialias=True)[0]
     return values if pixels.is_cpu else values.round_().clamp_(0, 255).byte()

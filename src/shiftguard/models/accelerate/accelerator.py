@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Inputs
 from shiftguard.errors import root_cause
-from shiftguard.models.accelerate import graphs, passes
+from shiftguard.models.accelerate import branches, graphs, passes
 from shiftguard.models.accelerate.engine import Engine
 from shiftguard.models.accelerate.shipping import weights_of
 from shiftguard.models.runner import Need, Run, Runner
@@ -99,7 +99,7 @@ class Accelerator:
             run = eager()  # which names the cause, if the inputs are at fault
             kind.give_up(f"ONNX Runtime failed: {root_cause(error)}")
             return run
-        size = _size_class(inputs)
+        size = _size_class(inputs), branches.answers(engine.questions, passes.sizes_of(inputs))
         if kind.checks[size] >= CHECKS:
             return fast
         middle, run = time.perf_counter(), eager()
@@ -155,5 +155,5 @@ def _load(kind: _Kind, job: passes.Pass, weights: dict[str, Tensor], may_build: 
 
 
 def _size_class(inputs: Inputs) -> tuple[bool, int]:
-    """Code that depends on a size mostly does so for a lone row, or for long texts."""
+    """Libraries take ways that no trace shows, mostly for a lone row or for long texts."""
     return len(inputs.main) > 1, 0 if inputs.mask is None else inputs.mask.shape[-1].bit_length()

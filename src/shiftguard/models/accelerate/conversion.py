@@ -1,6 +1,7 @@
 """From a module to an ONNX graph. As a program, it converts the pass on its standard input."""
 
 import faulthandler
+import json
 import logging
 import sys
 import warnings
@@ -14,10 +15,11 @@ import torch
 from onnxscript import ir
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch.onnx import ONNXProgram
 
 from shiftguard.core.files import replacing
 from shiftguard.errors import root_cause
-from shiftguard.models.accelerate import shipping
+from shiftguard.models.accelerate import branches, shipping
 from shiftguard.models.accelerate.passes import Pass, free_axes, tensors_of
 
 PASS_OPSET = 23  # the first with attention as one operator
@@ -26,11 +28,15 @@ _SIZES = {0: 3, 1: 7}  # of the free axes; the exporter would take 1 for a const
 
 
 def converted(module: nn.Module, arguments: Sequence[Tensor], **options: Any) -> ir.Model:
+    return traced(module, arguments, **options).model
+
+
+def traced(module: nn.Module, tensors: Sequence[Tensor], **options: Any) -> ONNXProgram:
     with quiet():
-        program = torch.onnx.export(module, tuple(arguments), verbose=False, **options)
+        program = torch.onnx.export(module, tuple(tensors), verbose=False, **options)
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
-    return program.model
+    return program
 
 
 def without_weights(job: Pass) -> ir.Model:
@@ -43,7 +49,9 @@ def without_weights(job: Pass) -> ir.Model:
     names = [f"input {at}" for at in range(len(tensors))]
     options = {"input_names": names, "dynamic_shapes": (tuple(axes),), "opset_version": PASS_OPSET}
     with torch.no_grad():
-        model = converted(job.prepared(), tensors, optimize=False, **options)
+        program = traced(job.prepared(), tensors, optimize=False, **options)
+    model = program.model
+    model.metadata_props[branches.KEY] = json.dumps(branches.questions(program, axes))
     graph, weights = model.graph, shipping.weights_of(job.network)
     # As inputs, they cannot be folded into new constants.
     lifted = [
@@ -93,7 +101,7 @@ def _main(target: Path) -> None:
     except Exception as error:  # the exporter's errors share no base class
         content = shipping.FAILED + root_cause(error).encode()
     with replacing(target) as partial:
-        partial.write_bytes(content)
+        partial.write_bytes(shipping.sealed(content))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A function of tensors, replayed as a CUDA graph: one launch in place of hundreds."""
 
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +15,11 @@ _WARM_UPS = 3
 _WAITING = {
     *("item", "tolist", "numpy", "cpu", "equal", "allclose", "tensor", "new_tensor"),
     *("__bool__", "__int__", "__float__", "__index__"),
-    *("nonzero", "unique", "bincount", "masked_select"),
+    *("nonzero", "unique", "bincount", "masked_select", "argwhere", "unique_consecutive"),
+    *("__contains__", "is_nonzero", "linalg_inv", "linalg_solve", "linalg_cholesky"),
+    *("linalg_eigh", "linalg_svd", "linalg_svdvals", "linalg_pinv", "inverse", "svd"),
 }
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class HostReads(TorchFunctionMode):
@@ -33,7 +37,9 @@ class HostReads(TorchFunctionMode):
         indices = index if isinstance(index, tuple) else (index,)
         masks = any(isinstance(x, list) or getattr(x, "dtype", None) == torch.bool for x in indices)
         devices = {x.device for x in (*args, *indices, result) if isinstance(x, Tensor) and x.ndim}
-        if name in _WAITING or masks or len(devices) > 1:
+        uploads = name in ("as_tensor", "asarray") and not any(map(torch.is_tensor, args))
+        searches = name == "where" and isinstance(result, tuple)
+        if name in _WAITING or masks or uploads or searches or len(devices) > 1:
             self.found.append(name)
         return result
 
@@ -42,12 +48,13 @@ def captured(run: Callable[[], dict[str, Tensor]]) -> tuple[Callable[[], None], 
     """What replays `run`, and the tensors that it then writes. Only this needs a GPU."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+    with _capturing, torch.cuda.stream(side):  # a failed capture would not leave this stream
         for _ in range(_WARM_UPS):
             run()
+        gc.collect()  # to free an old graph during a capture is an error
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            outputs = run()
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        outputs = run()
     return graph.replay, outputs
 
 

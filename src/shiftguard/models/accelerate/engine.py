@@ -1,6 +1,8 @@
 """A graph in ONNX Runtime, on the CPU."""
 
 import atexit
+import json
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shiftguard.core.transfers import as_bytes
+from shiftguard.models.accelerate import branches
 from shiftguard.models.accelerate.passes import Shown
+
+# Once imported, the runtime would give this machine an identifier, and report to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _starting = threading.Lock()
 atexit.register(_starting.acquire, timeout=60)  # a thread that is cut off in there aborts Python
@@ -25,7 +32,7 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
     options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
     for name, value in settings.items():
         setattr(options, name, value)
-    files = [x.detach().contiguous().view(-1).view(torch.uint8).numpy() for x in weights.values()]
+    files = [as_bytes(x.detach()).numpy() for x in weights.values()]
     if files:
         options.add_external_initializers_from_files_in_memory(
             list(weights), files, list(map(len, files))
@@ -43,6 +50,8 @@ class Engine:
         self.session = session_of(graph, weights)
         self.inputs = [x.name for x in self.session.get_inputs()]
         self.outputs = [x.name for x in self.session.get_outputs()]
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.questions = json.loads(metadata.get(branches.KEY, "[]"))
 
     def __call__(self, tensors: Sequence[Tensor]) -> Shown:
         arrays = zip(self.inputs, (x.detach().numpy() for x in tensors), strict=True)

@@ -4,9 +4,9 @@ The exporter patches torch for the whole process while it traces, which would br
 other threads. It also takes seconds, in which the guard goes on answering.
 """
 
+import atexit
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -68,20 +69,27 @@ def built(job: Pass) -> bytes:
     """
     require(not getattr(sys, "frozen", False), "a frozen program cannot start Python")
     with tempfile.TemporaryDirectory() as spare:
-        target = _writable(_place(job)) or Path(spare, "graph.onnx")
+        kept, given = _writable(_place(job)), shipping.packed(job)
+        target = kept or Path(spare, "graph")
         command = [sys.executable, "-P", "-m", f"{__package__}.conversion", str(target)]
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        done = subprocess.run(
-            command, input=shipping.packed(job), env=os.environ | settings, capture_output=True
-        )
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        require(done.returncode == 0, last_words or "the converter was stopped")
-        return _read(target)
+        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=os.environ | settings) as run:
+            if not kept:  # no later job would gain from its going on
+                atexit.register(run.kill)
+            try:
+                said = run.communicate(given)[1].decode(errors="replace")
+            finally:
+                run.kill()
+                atexit.unregister(run.kill)
+        graph = _read(target) if run.returncode == 0 else None
+        require(graph, said.strip().rpartition("\n")[2] or "the converter was stopped")
+        assert graph is not None
+        return graph
 
 
-def _read(path: Path) -> bytes:
-    content = path.read_bytes()
-    if content.startswith(shipping.FAILED):
+def _read(path: Path) -> bytes | None:
+    content = shipping.unsealed(path.read_bytes())
+    if content and content.startswith(shipping.FAILED):
         raise ShiftguardError(content.removeprefix(shipping.FAILED).decode())
     return content
 
@@ -107,7 +115,7 @@ def _place(job: Pass) -> Path | None:
     ]
     ours = max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
     wanted = sorted(layer_names(job.needs)), layout(job.example)
-    return cache_folder() / f"{digest(layers, versions, ours, job.about, wanted)}.onnx"
+    return cache_folder() / digest(layers, versions, ours, job.about, wanted)
 
 
 def _described(value: Any) -> Any:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shiftguard.core import Inputs
 from shiftguard.errors import UnsoundError, require
@@ -44,6 +45,7 @@ class Int8(HostPart, tag="int8"):
     layout: str  # of the inputs
     layers: list[str]  # that it shows
     agreement: Agreement | None = None
+    limits: tuple[float, float] | None = None  # of the inputs, where the graph has fixed ranges
 
     @cached_property
     def engine(self) -> Engine:
@@ -64,6 +66,12 @@ class Int8(HostPart, tag="int8"):
         found = self._placeholder(inputs) if torch.compiler.is_exporting() else None
         return passes.as_run(model, inputs, needs, found or self.engine(passes.tensors_of(inputs)))
 
+    def beyond(self, inputs: Inputs) -> Tensor:
+        """The rows that the graph would clip, and so make look normal."""
+        assert self.limits is not None
+        values = inputs.main.flatten(1)
+        return (values.amin(1) < self.limits[0]) | (values.amax(1) > self.limits[1])
+
     def _placeholder(self, inputs: Inputs) -> passes.Shown:
         sizes = dict(zip((passes.BATCH, passes.TOKENS), inputs.main.shape, strict=False))
         outputs = self.engine.session.get_outputs()
@@ -74,6 +82,9 @@ class Int8(HostPart, tag="int8"):
             shapes=[[sizes.get(size, size) for size in x.shape] for x in outputs],
             version=1,
         )
+        if self.limits:  # a file has no float32 model to turn to, so these rows are unknown
+            gaps = torch.where(self.beyond(inputs), torch.nan, 0)
+            found = [x + gaps.view(-1, *[1] * (x.ndim - 1)) for x in found]
         return dict(zip(self.engine.outputs, found, strict=True))
 
     @property

@@ -37,6 +37,12 @@ def free_axes(inputs: Inputs, tensor: Tensor) -> dict[int, str]:
     return {0: BATCH, 1: TOKENS} if is_text else {0: BATCH}
 
 
+def sizes_of(inputs: Inputs) -> dict[str, int]:
+    """Of the free axes."""
+    main = inputs.main if inputs.mask is None else inputs.mask
+    return {name: main.shape[at] for at, name in free_axes(inputs, main).items()}
+
+
 def layer_names(needs: Collection[Need]) -> frozenset[str]:
     """What a pass shows for these needs, beside the features and logits."""
     pooled = (_pooled_name(need, path) for need in needs for path in need.pooled_layers())

@@ -56,6 +56,10 @@ def quantised(graph: bytes, weights: Mapping[str, Tensor], rows: Sequence[list[T
     return bytes(model.SerializeToString())
 
 
+def has_fixed_ranges(graph: bytes) -> bool:
+    return any(x.op_type == "DequantizeLinear" for x in onnx.load_from_string(graph).graph.node)
+
+
 class _Rows(CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, graph: onnx.GraphProto, rows: Sequence[list[Tensor]]) -> None:
         names = [x.name for x in graph.input]

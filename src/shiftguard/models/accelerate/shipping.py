@@ -1,5 +1,6 @@
 """Sending a model to another process, with the shapes of its weights and not their values."""
 
+import hashlib
 import io
 import pickle
 import site
@@ -55,6 +56,16 @@ def unpacked(file: IO[bytes]) -> Any:
             return weights.setdefault(key, nn.Parameter(blank, False) if is_parameter else blank)
 
     return Unpacker(file).load()
+
+
+def sealed(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
+
+
+def unsealed(saved: bytes) -> bytes | None:
+    """None for a damaged file."""
+    content = saved[hashlib.sha256().digest_size :]
+    return content if sealed(content) == saved else None
 
 
 def _is_users(module: Any) -> bool:
