@@ -208,7 +208,7 @@ def speed(data):
     for model, title in NAMES.items():
         guard = sg.Guard(encoder(model))
         fit = seconds(lambda: guard.fit(normal))  # noqa: B023
-        inputs = guard.model.modality.prepare(test)[0]
+        inputs = guard.warm_up(test[:8]).model.modality.prepare(test)[0]
         pixels = dict(inputs.kwargs) or inputs.main
         runs = {
             "encoder": lambda: guard.model(inputs),  # noqa: B023

@@ -16,6 +16,7 @@ from torch import nn
 
 import shiftguard as sg
 from shiftguard.adapters import Cotta, Foa, Memo, Nctta, Tent
+from shiftguard.models.accelerate.accelerator import hurry
 
 from common import RESNET_18, VIT_TINY, race, seconds, show, timm_model
 
@@ -149,7 +150,7 @@ def _auto(data, name):
 
     clean = normalised(name, pixels(data, normal_images(name))[0][:200])
     photos = normalised(name, pixels(data, Images(PHOTOS))[0])
-    guard = sg.Guard(module(data, name), adapter="auto").fit(clean)
+    guard = sg.Guard(module(data, name), adapter="auto").fit(clean).warm_up(clean[:8])
     plain = guard.without_adapter()
     for size, rows in ((64, 128), (1, 64)):
         guard.reset()
@@ -164,6 +165,8 @@ def _auto(data, name):
                 break
         learning = torch.tensor(calls) / statistics.median(usual)
         batches = noisy(photos[:rows]).split(size)
+        with hurry():  # which a longer stream would reach by itself
+            list(map(guard, batches[:4]))
         frozen = race(
             {x: partial(lambda x, rows: list(map(x, rows)), x, batches) for x in (guard, plain)}, 3
         )

@@ -72,8 +72,10 @@ def throughput(data):
         def ask(requests):
             assert set(send(port, requests)) == {200}
 
-        with served(guard) as (_, port):
+        with served(guard.warm_up(rows[:8])) as (_, port):
             runs = {way: partial(ask, requests) for way, requests in ways.items()}
+            for run in runs.values():  # the server takes the cached graph meanwhile
+                run()
             offline = {"offline": lambda: guard(rows), "offline, 16 at a time": in_small_batches}
             seconds = race(offline | runs, repeats=3)
         for way, taken in seconds.items():
