@@ -1,5 +1,6 @@
 """The guard beside the bare model in ONNX Runtime, in float32 and in int8."""
 
+import random
 from functools import partial
 
 import torch
@@ -28,7 +29,7 @@ def _overhead(data, name):
     if name == MINILM:
         script, rows = (
             TextScript(name, False),
-            table(data, "text/clinc150_test", slice(640))["text"],
+            random.Random(0).sample(table(data, "text/clinc150_test")["text"], 640),
         )
         for_script, sizes = script.tokens, {1: 128, 64: 640}
     else:

@@ -204,3 +204,22 @@ def test_without_acceleration_it_is_the_plain_module_also_after_loading(tmp_path
     model = timm.create_model("test_resnet", num_classes=5).eval()
     sg.Guard(model, detector=None, accelerate=False).save(tmp_path)
     assert torch.equal(sg.load(tmp_path, model)(PIXELS).logits, model(PIXELS))
+
+
+def test_torchs_threads_rest_beside_the_engine_and_are_left_as_found(converting_here, monkeypatch):
+    run, seen = Engine.__call__, []
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+        return run(*arguments)
+
+    guard = sg.Guard(image_model(), detector=None).warm_up(PIXELS)
+    monkeypatch.setattr(Engine, "__call__", watched)
+    torch.set_num_threads(2)
+    try:
+        guard(PIXELS)
+        next(guard.stream(PIXELS))
+        assert seen == [(1, 2)] * 2 and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)

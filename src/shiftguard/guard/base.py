@@ -8,6 +8,7 @@ from typing import Any, Self
 from shiftguard.adapters import Adapter, Feed
 from shiftguard.core import Inputs, Signals, plain_tensors
 from shiftguard.core.digests import digest
+from shiftguard.core.threads import one_thread
 from shiftguard.core.transfers import on_default_stream, wait_for_own_stream
 from shiftguard.data import Batch, Source, open_data
 from shiftguard.data.prefetch import prefetch
@@ -85,8 +86,7 @@ class BaseGuard:
         """What runs the model now: "PyTorch", "ONNX Runtime" or "CUDA graph"."""
         if captured.is_captured(self.fitted):
             return "CUDA graph"
-        accelerator = self.model.accelerator
-        return Engine.name if self.model.int8 or (accelerator and accelerator.is_on) else "PyTorch"
+        return Engine.name if self.model.has_engine else "PyTorch"
 
     def warm_up(self, inputs: Any) -> Self:
         """Moves the model to its fastest runtime now, and not in the background of a long job.
@@ -127,7 +127,8 @@ class BaseGuard:
             ShiftguardError: The guard is not fitted, or the model cannot take this data.
         """
         if self.adapter or self.model.device.type not in captured.DEVICES:
-            return self._verdict([judged for _, judged in self.judged(inputs)])
+            with one_thread(self.model.has_engine):
+                return self._verdict([judged for _, judged in self.judged(inputs)])
         return self._verdict(list(self._judged_ahead(inputs)))
 
     def stream(self, inputs: Any) -> Iterator[Verdict]:
@@ -224,7 +225,11 @@ class BaseGuard:
 
     def _judge(self, prepared: Prepared) -> Judged:
         """Without an adapter, threads run the model side by side."""
-        with plain_tensors(), on_default_stream(self.model.device):
+        with (
+            plain_tensors(),
+            on_default_stream(self.model.device),
+            one_thread(self.model.has_engine),
+        ):
             with self._lock:
                 model, fitted, stream = self.__getstate__()
                 if prepared.inputs is not None:

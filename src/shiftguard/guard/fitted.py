@@ -9,6 +9,7 @@ from shiftguard.calibration.lengths import LengthRange
 from shiftguard.calibration.threshold import Promise, Threshold
 from shiftguard.core import Signals
 from shiftguard.core.signals import HEATMAP
+from shiftguard.core.threads import all_threads
 from shiftguard.detectors import Detector
 from shiftguard.drift.projection import DriftProjection
 from shiftguard.drift.reference import DriftReference
@@ -71,6 +72,7 @@ class Fitted(Part, tag="fitted"):
         """If the detector gives one. Its score then reads that, and saves the work."""
         if not (self.detector and self.detector.has_heatmap) or HEATMAP in signals.extras:
             return signals
+        all_threads()
         return replace(signals, extras={**signals.extras, HEATMAP: self.detector.heatmap(signals)})
 
     def as_fitted(self, signals: Signals) -> Signals:

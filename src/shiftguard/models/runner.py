@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shiftguard.core import Column, Head, Inputs, Signals, widen
 from shiftguard.core.head import Task
+from shiftguard.core.threads import all_threads
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality
 from shiftguard.models import quick_products
@@ -139,6 +140,7 @@ class Runner:
 
     def run(self, inputs: Inputs, needs: Collection[Need] = (), taps: Taps | None = None) -> Run:
         """One call of the module, on inputs that are already on its device."""
+        all_threads()
         paths = [path for need in needs for path in need.recorded_layers()]
         traced = [path for need in needs if need.gradients for path in need.recorded_layers()]
         paths += [self.site.path] if self.site else []

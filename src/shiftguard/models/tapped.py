@@ -80,6 +80,10 @@ class TappedModel(Runner):
         return self.name or type(self.module).__name__
 
     @property
+    def has_engine(self) -> bool:
+        return bool(self.int8 or (self.accelerator and self.accelerator.is_on))
+
+    @property
     def rows_interact(self) -> bool:
         return any(layer.training or layer.running_var is None for layer in self.batch_norms)
 

@@ -13,7 +13,7 @@ from shiftguard.core.stats.segments import row_sums
 Padding = Literal["right", "left", "none"]
 
 _TOKENS = {"cpu": 2048, "gpu": 65536}
-_WORTH_A_CALL = {"cpu": 96, "gpu": 8192}  # padding tokens that cost as much as one more call
+_WORTH_A_CALL = {"cpu": 32, "gpu": 8192}  # padding tokens that cost as much as one more call
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shiftguard.core.threads import all_threads
 from shiftguard.core.transfers import as_bytes
 from shiftguard.models.accelerate import branches
 from shiftguard.models.accelerate.passes import Shown
@@ -25,6 +26,7 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
     """`weights` are the files that the graph names, and `settings` those of `SessionOptions`."""
     import onnxruntime
 
+    all_threads()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
