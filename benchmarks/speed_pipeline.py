@@ -97,9 +97,9 @@ def texts(data):
     guard = guards["Guard"].warm_up(rows[:4])
     with TemporaryDirectory() as work:
         work = Path(work)
-        file, one = work / "texts.csv", work / "one.csv"
-        pd.DataFrame({"text": rows}).to_csv(file, index=False)
-        pd.DataFrame({"text": rows[:1]}).to_csv(one, index=False)
+        file, one = work / "texts.jsonl", work / "one.jsonl"
+        pd.DataFrame({"text": rows}).to_json(file, orient="records", lines=True)
+        pd.DataFrame({"text": rows[:1]}).to_json(one, orient="records", lines=True)
         ours = {title: partial(x, file) for title, x in guards.items()}
         taken = race({"Script": partial(script.score, file), **ours}, repeats=1)
         taken |= through_the_command(guard, file, one, work)

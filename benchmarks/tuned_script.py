@@ -61,7 +61,7 @@ class TextScript:
         return found["input_ids"], found["attention_mask"]
 
     def score(self, file, batch_size=8):
-        texts = pd.read_csv(file).text
+        texts = pd.read_json(file, lines=True).text
         order = texts.str.len().sort_values().index
         batches = DataLoader(texts[order].tolist(), batch_size)
         scores = np.concatenate([-logsumexp(self.run(*self.tokens(x)), 1) for x in batches])

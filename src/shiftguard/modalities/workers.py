@@ -2,22 +2,26 @@
 
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 _MOST = 16
+_SLOW_SECONDS = 0.02
 _IDLE_SECONDS = 60
 
 
 def in_threads(decode: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """The model needs most of the cores when it runs on them. Pillow releases the GIL."""
-    workers = min(len(items), (os.cpu_count() or 1) // 2, _MOST)
+    """The model needs half of the cores, unless a row takes longer to decode than to judge."""
+    start, first = time.thread_time(), list(map(decode, items[:1]))
+    share = 1 if time.thread_time() - start > _SLOW_SECONDS else 2
+    workers = min(len(items) - 1, (os.cpu_count() or 1) // share, _MOST)
     if workers < 2:
-        return list(map(decode, items))
+        return first + list(map(decode, items[1:]))
     with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(decode, items))
+        return first + list(pool.map(decode, items[1:]))
 
 
 def in_processes(decode: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
