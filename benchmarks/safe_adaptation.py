@@ -144,7 +144,7 @@ def hard_streams(model):
     }
 
 
-def harm(data, models=tuple(IMAGENET)):
+def harm(data, models=SMALL):
     named = {model: hard_streams(model) for model in models}
     measured = Measured(data, {k: sum(x.values(), []) for k, x in named.items()}, ["auto"])  # noqa: RUF017
 
