@@ -59,7 +59,10 @@ def columns(fitted: Fitted, signals: Signals, usable: Tensor | None = None) -> C
         found["p_value"], found["unknown"] = fitted.threshold(found["score"], signals)
         judged = judged & ~found["score"].isnan()
         if fitted.lengths and SENTENCE_FACTS in signals.extras:
-            more["covered"] = judged & fitted.lengths.covers(text_sizes(signals))
+            covered = fitted.lengths.covers(text_sizes(signals))
+            if fitted.threshold.frequent:  # a stock phrase is normal whatever its length
+                covered = covered | fitted.threshold.frequent(signals.features)
+            more["covered"] = judged & covered
     return {name: _filled(name, x, judged) for name, x in found.items()} | more | {"judged": judged}
 
 
