@@ -27,8 +27,6 @@ from shiftguard.errors import ShiftguardError, require
 from shiftguard.models.accelerate import shipping
 from shiftguard.models.accelerate.passes import Pass, layer_names, layout
 
-# The code of these is known by its version, so that a graph of theirs can be kept.
-_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
 _KEPT = 64
 _MOST_BYTES = 2**30  # of the weights, which an engine holds a second time
 
@@ -50,7 +48,7 @@ def require_no_hooks(module: nn.Module) -> None:
 
 
 def _is_known(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).partition(".")[0] in _LIBRARIES
+    return str(getattr(code, "__module__", "")).partition(".")[0] in shipping.LIBRARIES
 
 
 def cached(job: Pass) -> bytes | None:
@@ -111,7 +109,9 @@ def _place(job: Pass) -> Path | None:
     except (TypeError, ValueError, RecursionError):
         return None
     versions = [
-        getattr(sys.modules.get(x), "__version__", None) for x in _LIBRARIES if f'"{x}.' in layers
+        getattr(sys.modules.get(x), "__version__", None)
+        for x in shipping.LIBRARIES
+        if f'"{x}.' in layers
     ]
     ours = max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
     wanted = sorted(layer_names(job.needs)), layout(job.example)

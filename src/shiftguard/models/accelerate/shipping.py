@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 FAILED = b"Not converted: "
+# The code of these is known by its version, so that a graph of theirs can be kept.
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
 _registry = threading.Lock()
 
 
@@ -72,7 +74,6 @@ def _is_users(module: Any) -> bool:
     if type(module) is not ModuleType or sys.modules.get(module.__name__) is not module:
         return False
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    file = vars(module).get("__file__")
-    return bool(
-        file and not file.startswith(installed) and not module.__name__.startswith("shiftguard")
-    )
+    file, package = vars(module).get("__file__"), module.__name__.partition(".")[0]
+    known = (*LIBRARIES, "cloudpickle", "numpy")  # which may be installed anywhere
+    return bool(file and not file.startswith(installed) and package not in known)
