@@ -112,7 +112,7 @@ def test_an_encoder_uses_its_declared_pooling(mode, tmp_path):
     pooled = {"me": states.mean(0), "cl": states[0], "ma": states.amax(0), "la": states[-1]}[
         mode[:2]
     ]
-    assert_close(features[3], pooled / pooled.norm())
+    assert_close(features[3].cpu(), pooled / pooled.norm())
 
 
 def test_an_encoder_with_labels_gets_a_probe_and_without_them_no_labels():
