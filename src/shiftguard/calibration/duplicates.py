@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import minimum_spanning_tree
 from torch import Tensor
 
 from shiftguard.core import Reference, Signals
@@ -188,6 +187,6 @@ def _links(points: Tensor, longest: float) -> list[Link]:
     length, first, second = (torch.cat(x).flatten().numpy() for x in zip(*edges, strict=True))
     # A sparse graph takes a length of 0 for no link, and rounding hides what lies below this.
     ends = first.astype(np.int32), second.astype(np.int32)
-    graph = coo_array((length.clip(min=1e-3), ends), (count, count))
-    forest = minimum_spanning_tree(graph.tocsr()).tocoo()
+    graph = scipy.sparse.coo_array((length.clip(min=1e-3), ends), (count, count))
+    forest = scipy.sparse.csgraph.minimum_spanning_tree(graph.tocsr()).tocoo()
     return sorted(zip(forest.data.tolist(), forest.row.tolist(), forest.col.tolist(), strict=True))

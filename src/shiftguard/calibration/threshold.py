@@ -10,8 +10,8 @@ import math
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import bdtrc
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -43,7 +43,9 @@ class Promise(Part, tag="promise"):
 
     def rank(self, rows: int) -> int:
         """The k of the module's formula."""
-        return int((bdtrc(np.arange(rows), rows, self.false_alarms) >= self.certainty).sum())
+        return int(
+            (scipy.special.bdtrc(np.arange(rows), rows, self.false_alarms) >= self.certainty).sum()
+        )
 
     def __str__(self) -> str:
         return (

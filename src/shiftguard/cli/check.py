@@ -50,6 +50,7 @@ def check(
     from shiftguard.data.reviews.inputs import FILES_OF_ROWS, digest_of
     from shiftguard.data.settling import for_source
     from shiftguard.errors import require
+    from shiftguard.guard.quick_start import leave_briefs, load_quickly
     from shiftguard.guard.review.advice import Invocation
     from shiftguard.guard.review.findings import Findings
     from shiftguard.guard.review.tally import Tally
@@ -58,7 +59,9 @@ def check(
 
     options.require_apart(output, [data])
     distributed.claim_gpu(device)
-    loaded = options.open_guard(guard, model, device, encoder)
+    by_name = model is None and encoder is None
+    loaded = load_quickly(guard, device) if by_name else None
+    loaded = loaded or options.open_guard(guard, model, device, encoder)
     loaded = loaded if adapter else loaded.without_adapter()
     require(
         not loaded.adapter or (distributed.launched_ranks() == 1 and not shards),
@@ -112,5 +115,7 @@ def check(
     summarise(findings, tally, source, invocation)
     for path in filter(None, (output, report)):
         display.say(f"Wrote {path}")
+    if by_name:
+        leave_briefs(guard, loaded)
     if fail_on_drift and loaded.drift is not None and loaded.drift.alarm:
         raise Exit(DRIFT_EXIT_CODE)

@@ -56,6 +56,7 @@ def fit(
     from shiftguard.guard import saving
     from shiftguard.guard.guard import Guard
     from shiftguard.guard.inspecting import inspect
+    from shiftguard.guard.quick_start import leave_briefs
     from shiftguard.models.generation import reads_output
 
     read = options.Reader.of(locals())
@@ -99,3 +100,4 @@ def fit(
     sharding.say_resumed(coordinator.resumed_rows)
     display.say(f"Saved the guard in {output}", "bold")
     display.facts(describe(guard))
+    leave_briefs(output, guard)

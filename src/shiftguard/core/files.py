@@ -7,11 +7,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import platformdirs
 
 from shiftguard.errors import ShiftguardError
 
 PARTIAL_PREFIX = ".partial-"
 LOCK = ".saving.lock"
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("shiftguard")
 
 
 @contextmanager

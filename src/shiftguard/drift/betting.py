@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri
 from torch import Tensor
 
 from shiftguard.parts import Part, streaming
@@ -57,7 +57,9 @@ class Bets(Part, tag="bets"):
         ranks = np.unique(np.round(_EDGES * (rows + 1)).astype(int).clip(1, rows))
         edges = np.sort(calibration[:, statistics] * signs, 0)[ranks - 1].T
         bounds = np.r_[0, ranks, rows + 1] / (rows + 1)
-        table = np.stack([payoff(ndtri((bounds[1:] + bounds[:-1]) / 2)) for payoff in payoffs])
+        table = np.stack(
+            [payoff(scipy.special.ndtri((bounds[1:] + bounds[:-1]) / 2)) for payoff in payoffs]
+        )
         table /= table @ np.diff(bounds)[:, None]
         fields = (statistics, signs, edges, table, np.log(np.divide(stakes, sum(stakes))))
         first, second, third, fourth, fifth = (torch.tensor(np.array(x)) for x in fields)

@@ -3,8 +3,8 @@
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.spatial.distance import pdist
 from torch import Tensor
 
 from shiftguard.drift.betting import Array
@@ -51,7 +51,9 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
     def fit(cls, observed: Array, stride: float, frequent: Array, shares: Tensor) -> Self:
         """`observed` are independent rows, and `frequent` one row of each frequent input."""
         log_length = float(observed[:, LENGTH].mean())
-        distances = pdist(_points(observed[:1000], log_length), "sqeuclidean")
+        distances = scipy.spatial.distance.pdist(
+            _points(observed[:1000], log_length), "sqeuclidean"
+        )
         distances = distances if len(distances) else np.zeros(1)
         usual = np.median(distances)
         runs = [float(min(x * usual, np.quantile(distances, x / 25))) for x in _RUN_SHARES]
@@ -61,7 +63,9 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
         margin = (high - low) / 2 + 1e-3
         limits = torch.from_numpy(np.stack([low - margin, high + margin]))
         points = torch.from_numpy(_points(frequent, log_length)) if len(shares) else None
-        layouts = np.r_[pdist(observed[:1000, SKETCH], "sqeuclidean"), _SAME_LAYOUT]
+        layouts = np.r_[
+            scipy.spatial.distance.pdist(observed[:1000, SKETCH], "sqeuclidean"), _SAME_LAYOUT
+        ]
         layout = float(min(_SAME_LAYOUT, np.quantile(layouts, 0.5 / WINDOW) + 1e-9))
         return cls(log_length, runs, far, limits, points, shares, stride, step, layout)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import betaincinv
 
 from shiftguard.errors import require
 
@@ -91,8 +91,8 @@ def share(hits: int, rows: int) -> Estimate:
     Returns:
         The share with its exact (Clopper-Pearson) 95% interval.
     """
-    low = betaincinv(hits, rows - hits + 1, 0.025) if hits else 0
-    high = betaincinv(hits + 1, rows - hits, 0.975) if hits < rows else 1
+    low = scipy.special.betaincinv(hits, rows - hits + 1, 0.025) if hits else 0
+    high = scipy.special.betaincinv(hits + 1, rows - hits, 0.975) if hits < rows else 1
     return Estimate(hits / rows, float(low), float(high))
 
 

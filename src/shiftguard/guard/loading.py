@@ -6,8 +6,11 @@ from typing import Any
 
 from shiftguard.core import plain_tensors
 from shiftguard.guard import saving
+from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.guard import Guard
 from shiftguard.guard.saved import SavedGuard
+from shiftguard.guard.stream import Stream
+from shiftguard.models import TappedModel
 from shiftguard.models.loading import DeviceLike, EncoderLike, ModelLike
 
 
@@ -37,7 +40,12 @@ def load(
     """
     with plain_tensors():
         saved = saving.read(Path(folder), SavedGuard)
-        guard = Guard.__new__(Guard)
-        guard.__setstate__(saved.restore(Path(folder), model, preprocess, device, encoder))
+        guard = guard_of(saved.restore(Path(folder), model, preprocess, device, encoder))
         guard.model.watch.follow(model)
+    return guard
+
+
+def guard_of(parts: tuple[TappedModel, Fitted, Stream]) -> Guard:
+    guard = Guard.__new__(Guard)
+    guard.__setstate__(parts)
     return guard

@@ -53,7 +53,7 @@ def _quantised(model: TappedModel, batches: list[Inputs], needs: list[Need]) -> 
     try:
         require(layout and {layout} == set(map(passes.layout, batches)), "its inputs vary in shape")
         job = passes.Pass(model.run(model.modality.split(ranging[0])[0][0], needs), needs)
-        graphs.require_convertible(job)
+        graphs.require_convertible(job.network)
         graph = graphs.cached(job) or graphs.built(job)
         graph = quantised(graph, weights_of(model.module), list(map(passes.tensors_of, ranging)))
     except Exception as error:  # the runtime's errors share no base class

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from shiftguard.guard.fitted import Fitted
-from shiftguard.guard.settling import restored, saved_range
 from shiftguard.guard.stream import Stream
 from shiftguard.modalities import Images
 from shiftguard.modalities.image.values import FORMAT_1
@@ -18,13 +17,15 @@ class SavedGuard(Part, tag="guard"):
     model: ModelRecord
     fitted: Fitted
     stream: Stream
+    # These stand beside the preprocessing, which may be a function of the user's.
     value_range: tuple[Any, ...] | None = FORMAT_1  # of images of more than 8 bits
-    view: tuple[Any, ...] | None = None  # of whole images; a function of the user's is not saved
+    view: tuple[Any, ...] | None = None  # of whole images
 
     @classmethod
     def of(cls, model: TappedModel, fitted: Fitted, stream: Stream, folder: Path) -> Self:
-        view = model.modality.view if isinstance(model.modality, Images) else None
-        return cls(ModelRecord.of(model, folder), fitted, stream, saved_range(model), view)
+        images = model.modality if isinstance(model.modality, Images) else None
+        settled = (images.value_range, images.view) if images else (None, None)
+        return cls(ModelRecord.of(model, folder), fitted, stream, *settled)
 
     def restore(
         self,
@@ -34,8 +35,9 @@ class SavedGuard(Part, tag="guard"):
         device: DeviceLike,
         encoder: EncoderLike | None = None,
     ) -> tuple[TappedModel, Fitted, Stream]:
-        tapped = self.model.restore(folder, model, preprocess, device, encoder)
-        tapped.modality = restored(tapped, self.value_range)
-        if isinstance(tapped.modality, Images):
-            tapped.modality = tapped.modality.with_view(self.view)
-        return tapped, self.fitted.to(tapped.device), self.stream.to(tapped.device)
+        return self.around(self.model.restore(folder, model, preprocess, device, encoder))
+
+    def around(self, model: TappedModel) -> tuple[TappedModel, Fitted, Stream]:
+        if isinstance(model.modality, Images):
+            model.modality = model.modality.with_value_range(self.value_range).with_view(self.view)
+        return model, self.fitted.to(model.device), self.stream.to(model.device)

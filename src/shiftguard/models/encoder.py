@@ -53,7 +53,6 @@ def paired_with(model: TappedModel, encoder: TappedModel) -> TappedModel:
             f"The model reads {ours.plural}, and the encoder {encoder.title} reads "
             f"{theirs.plural}. Choose one such as {ours.general_encoder}.",
         )
-        encoder.modality = theirs.for_model(encoder.module)
     model = copy.copy(model)
     model.encoder, encoder.is_second = encoder, True
     model.modality = ours.paired(

@@ -38,6 +38,10 @@ def weight_digests(module: nn.Module, is_unused: Callable[[str], object]) -> Dig
     return digests
 
 
+def by_digest(weights: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {_digest(stored(x))[:16]: x for x in weights}
+
+
 def _applied_by_peft(layer: Any) -> Iterator[memoryview]:
     """The weights do not tell which of a layer's adapters are on, or how they are scaled."""
     for adapter in () if layer.disable_adapters else layer.active_adapters:

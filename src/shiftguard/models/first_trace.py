@@ -37,6 +37,7 @@ def trace(model: Runner, inputs: Inputs) -> None:
     randomness.switch_off_masking(model.module)
     with torch.no_grad(), randomness.generators_kept(model.device):
         # A saved guard keeps the head, or the lack of one, that it was fitted with.
+        model.watch.seal()
         model.attach(model.site if model.site or model.signature else _find_head(model, pair, call))
         model.width, head = None, [model.site.path] if model.site else []
         expected = Signals(*model.read(pair, *call(*head)))

@@ -157,7 +157,7 @@ class HeadSearch:
         """A subclass of Linear, or a hook, may compute something else."""
         result, calls = self.call(site.path)
         features, logits = site.read_layer(calls[site.path][-1], result, len(output.values))
-        head = site.head(self.module, "regression")
+        head = site.head(self.module.get_submodule(site.path), "regression")
         return (
             features.shape[1] == head.weight.shape[1]
             and _close(head(features), logits, max(1e-2, output.rounding))  # as TF32 rounds

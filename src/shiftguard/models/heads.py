@@ -102,9 +102,8 @@ class HeadSite(Part, tag="head-site"):
         task = declared or "classification"
         return "multi-label" if several and task == "classification" else task
 
-    def head(self, module: nn.Module, declared: Task | None) -> Head:
-        """The weights of a linear head."""
-        layer: Any = module.get_submodule(self.path)
+    def head(self, layer: Any, declared: Task | None) -> Head:
+        """The weights of a linear head, from the layer at `path`."""
         weight = widen(layer.weight.detach().flatten(1))
         bias = weight.new_zeros(len(weight)) if layer.bias is None else widen(layer.bias.detach())
         if self.scale != 1:

@@ -148,6 +148,7 @@ def _load_encoder(given: EncoderLike, model: TappedModel) -> TappedModel:
                 encoder = load(preprocess=model.modality)
             encoder.shares_inputs = True
     encoder.watch.follow(source)
+    encoder.modality = encoder.modality.for_model(encoder.module)
     return encoder
 
 

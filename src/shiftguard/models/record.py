@@ -24,6 +24,7 @@ from shiftguard.models.loading import DeviceLike, EncoderLike, ModelLike, Opened
 from shiftguard.models.pooling import Pooling
 from shiftguard.models.preprocessing import given_preprocessing
 from shiftguard.models.sentences import SentenceModel
+from shiftguard.models.stand_in import StandIn
 from shiftguard.models.tapped import TappedModel
 from shiftguard.models.witness import Witness, agree, witness
 from shiftguard.parts import Part
@@ -69,10 +70,13 @@ class ModelRecord(Part, tag="model"):
         modality, restored = model.modality, {name: getattr(model, name) for name in _RESTORED}
         preprocess = None if modality.user_code else modality
         record = cls({}, model.name, preprocess, model.site, **restored)
-        record = replace(record, **vars(Origin.of(model.module)))
-        record.fingerprint = weight_digests(model.module, record._is_unused)
-        if isinstance(tower := model.module, ImageTower) and tower.head is not None:
-            record.concepts, record.text_digest = tower.head.concepts(), tower.text_digest
+        if isinstance(model, StandIn):
+            record = replace(record, fingerprint=model.brief.digests, **model.brief.origin)
+        else:
+            record = replace(record, **vars(Origin.of(model.module)))
+            record.fingerprint = weight_digests(model.module, record._is_unused)
+            if isinstance(tower := model.module, ImageTower) and tower.head is not None:
+                record.concepts, record.text_digest = tower.head.concepts(), tower.text_digest
         if modality.user_code:
             record.witness, record.prefix = witness(modality), getattr(modality, "prefix", "")
         if folder and model.name and Path(model.name).is_absolute():
@@ -98,16 +102,20 @@ class ModelRecord(Part, tag="model"):
             with suppress(ShiftguardError):
                 opened = opened or self._opened(place, device)
         opened = opened or self._opened(last, device)
-        modality = self._modality(opened, preprocess)
-        tapped = TappedModel(opened.module, opened.name, modality)
-        self.to(tapped.device)
-        for name in _RESTORED:
-            setattr(tapped, name, getattr(self, name))
-        tapped.attach(self.site)
+        modality = self._modality(opened, preprocess).for_model(opened.module)
+        tapped = self.completed(TappedModel(opened.module, opened.name, modality))
+        tapped.watch.seal()
         if self.encoder is None:
             require(encoder is None, "This guard has no encoder. Leave it out, or fit with it.")
             return tapped
         return paired_with(tapped, self.encoder.restore_beside(tapped, folder, encoder))
+
+    def completed(self, model: TappedModel) -> TappedModel:
+        self.to(model.device)
+        for name in _RESTORED:
+            setattr(model, name, getattr(self, name))
+        model.attach(self.site)
+        return model
 
     def _places(self, folder: Path) -> list[str | Path]:
         if self.name is None:

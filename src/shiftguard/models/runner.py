@@ -125,10 +125,9 @@ class Runner:
 
     def attach(self, site: HeadSite | None) -> None:
         self.site = site
-        self.watch.seal()
         if site is None or self.probed:
             return
-        self.own_head = site.head(self.module, self.task) if site.is_linear else None
+        self.own_head = site.head(self._head_layer(site), self.task) if site.is_linear else None
         names, count = self.class_names, self.logit_count
         if names and len(names) == 1 and count == 2:
             self.class_names = names = [f"not {names[0]}", names[0]]
@@ -137,6 +136,9 @@ class Runner:
             f"There are {len(names or ())} class names for the model's {count} classes. If it is "
             'an encoder, pass head="probe" to learn these classes.',
         )
+
+    def _head_layer(self, site: HeadSite) -> Any:
+        return self.module.get_submodule(site.path)
 
     def run(self, inputs: Inputs, needs: Collection[Need] = (), taps: Taps | None = None) -> Run:
         """One call of the module, on inputs that are already on its device."""

@@ -54,6 +54,7 @@ class TappedModel(Runner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._twin_shows: dict[tuple[Need, ...], bool] = {}
+        self.token_layers: dict[str, str] = {}  # those that have been looked up
         self.accelerator: Accelerator | None = None
 
     @property
@@ -192,8 +193,8 @@ class TappedModel(Runner):
             signals = replace(signals, extras={**signals.extras, ENCODER: self._encoded(inputs)})
         for need in needs:
             if isinstance(need, BatchNeed):
-                gathered = need.gather(self, inputs, signals)
-                signals = replace(signals, extras={**signals.extras, **gathered})
+                more = need.gather(self, inputs, signals)
+                signals = replace(signals, extras={**signals.extras, **more})
         return signals
 
     def _encoded(self, inputs: Inputs) -> Tensor:
@@ -212,7 +213,7 @@ class TappedModel(Runner):
         as_given = inputs.keep_output or torch.compiler.is_compiling()
         if as_given or self.rows_interact:
             run = self.int8.run(self, inputs, needs) if self.int8 else self.run(inputs, needs)
-            return merge_windows(_gathered(run, needs), inputs)
+            return merge_windows(gathered(run, needs), inputs)
         taps, (parts, order) = self._twin_for(needs), self.modality.split(inputs)
         signals = Signals.concatenate([self._in_any_size(part, needs, taps) for part in parts])
         if order is not None:
@@ -220,12 +221,7 @@ class TappedModel(Runner):
         return merge_windows(signals, inputs)
 
     def _twin_for(self, needs: Collection[Need]) -> Taps | None:
-        if (
-            self.int8
-            or not self.twin
-            or torch.is_grad_enabled()
-            or any(x.recorded_layers() for x in needs)
-        ):
+        if not self.twin or torch.is_grad_enabled() or any(x.recorded_layers() for x in needs):
             return None
         pooling = tuple(need for need in needs if need.pooled_layers())
         if pooling not in self._twin_shows:
@@ -250,19 +246,19 @@ class TappedModel(Runner):
             return self._in_int8(self.int8, inputs, needs)
         eager = partial(self.run, inputs, needs, taps)
         if self.accelerator and not torch.is_grad_enabled() and all(x.portable for x in needs):
-            return _gathered(self.accelerator(self, inputs, needs, eager), needs)
-        return _gathered(eager(), needs)
+            return gathered(self.accelerator(self, inputs, needs, eager), needs)
+        return gathered(eager(), needs)
 
     def _in_int8(self, int8: Int8, inputs: Inputs, needs: Collection[Need]) -> Signals:
         """A row far outside the graph's ranges gets the module's own answer."""
-        rounded = _gathered(int8.run(self, inputs, needs), needs)
+        rounded = gathered(int8.run(self, inputs, needs), needs)
         if not (int8.limits and (beyond := int8.beyond(inputs)).any()):
             return rounded
-        both = Signals.concatenate([rounded, _gathered(self.run(inputs, needs), needs)])
+        both = Signals.concatenate([rounded, gathered(self.run(inputs, needs), needs)])
         return both[torch.arange(len(beyond)) + len(beyond) * beyond]
 
 
-def _gathered(run: Run, needs: Collection[Need]) -> Signals:
+def gathered(run: Run, needs: Collection[Need]) -> Signals:
     """Its signals, with what the needs read from it."""
     if not needs:
         return run.signals

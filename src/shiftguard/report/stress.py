@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+import scipy
 
 from shiftguard.evaluation.diagnostics import Alignment
 from shiftguard.evaluation.stress.diagnosis import Diagnosis
@@ -103,7 +103,7 @@ def _smoothed(correct: Array, parts: int) -> tuple[Array, Array]:
     chunks = np.array_split(correct, min(len(correct), max(8, _CURVE_POINTS // parts)))
     means = np.array([chunk.mean() for chunk in chunks])
     width = len(means) * max(1 / 8, _STEADY_ROWS / len(correct))
-    return np.linspace(0, len(correct), len(means)), gaussian_filter1d(means, width)
+    return np.linspace(0, len(correct), len(means)), scipy.ndimage.gaussian_filter1d(means, width)
 
 
 def _alignment_charts(diagnoses: dict[str, Diagnosis]) -> dict[str, Chart]:
@@ -121,7 +121,9 @@ def _alignment_charts(diagnoses: dict[str, Diagnosis]) -> dict[str, Chart]:
 def _alignment_chart(shift: str, alignment: Alignment, x: Axis) -> Chart:
     edges = np.linspace(x.low, x.high, 81)
     curves = {
-        name: gaussian_filter1d(np.histogram(values.numpy(), edges)[0].astype(float), 2.5)
+        name: scipy.ndimage.gaussian_filter1d(
+            np.histogram(values.numpy(), edges)[0].astype(float), 2.5
+        )
         for name, values in alignment.groups().items()
         if len(values)
     }

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Inputs
 from shiftguard.errors import root_cause
-from shiftguard.models.accelerate import branches, graphs, passes
+from shiftguard.models.accelerate import graphs, passes
 from shiftguard.models.accelerate.engine import Engine
 from shiftguard.models.accelerate.shipping import weights_of
 from shiftguard.models.runner import Need, Run, Runner
@@ -81,6 +81,10 @@ class Accelerator:
     def is_on(self) -> bool:
         return any(kind.engine for kind in list(self._kinds.values()))
 
+    @property
+    def has_failed(self) -> bool:
+        return any(kind.has_failed for kind in list(self._kinds.values()))
+
     def __call__(
         self, model: Runner, inputs: Inputs, needs: Collection[Need], eager: Callable[[], Run]
     ) -> Run:
@@ -99,7 +103,7 @@ class Accelerator:
             run = eager()  # which names the cause, if the inputs are at fault
             kind.give_up(f"ONNX Runtime failed: {root_cause(error)}")
             return run
-        size = _size_class(inputs), branches.answers(engine.questions, passes.sizes_of(inputs))
+        size = engine.size_class(passes.sizes_of(inputs))
         if kind.checks[size] >= CHECKS:
             return fast
         middle, run = time.perf_counter(), eager()
@@ -145,15 +149,10 @@ class Accelerator:
 
 def _load(kind: _Kind, job: passes.Pass, weights: dict[str, Tensor], may_build: bool) -> None:
     try:
-        graphs.require_convertible(job)
+        graphs.require_convertible(job.network)
         graph = graphs.cached(job) or (graphs.built(job) if may_build else None)
         kind.engine, kind.due = Engine(graph, weights) if graph else None, BUILD_AFTER
     except Exception as error:  # of the runtime, or of pickling any object of the user's
         kind.give_up(root_cause(error))
     finally:
         kind.starter = None
-
-
-def _size_class(inputs: Inputs) -> tuple[bool, int]:
-    """Libraries take ways that no trace shows, mostly for a lone row or for long texts."""
-    return len(inputs.main) > 1, 0 if inputs.mask is None else inputs.mask.shape[-1].bit_length()

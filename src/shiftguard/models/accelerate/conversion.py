@@ -23,7 +23,6 @@ from shiftguard.models.accelerate import branches, shipping
 from shiftguard.models.accelerate.passes import Pass, free_axes, tensors_of
 
 PASS_OPSET = 23  # the first with attention as one operator
-_MOST_SECONDS = 600
 _SIZES = {0: 3, 1: 7}  # of the free axes; the exporter would take 1 for a constant
 
 
@@ -92,7 +91,7 @@ def quiet() -> Iterator[None]:
 
 def _main(target: Path) -> None:
     """A pass that does not convert leaves the reason in place of its graph."""
-    faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)  # it may outlive its parent
+    faulthandler.dump_traceback_later(shipping.MOST_SECONDS, exit=True)
     job = shipping.unpacked(sys.stdin.buffer)
     try:
         content = ir.to_proto(without_weights(job)).SerializeToString()
@@ -102,6 +101,7 @@ def _main(target: Path) -> None:
         content = shipping.FAILED + root_cause(error).encode()
     with replacing(target) as partial:
         partial.write_bytes(shipping.sealed(content))
+    shipping.marker_of(target).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

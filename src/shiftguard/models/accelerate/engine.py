@@ -4,7 +4,7 @@ import atexit
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from shiftguard.core.threads import all_threads
 from shiftguard.core.transfers import as_bytes
 from shiftguard.models.accelerate import branches
-from shiftguard.models.accelerate.passes import Shown
+from shiftguard.models.accelerate.passes import BATCH, TOKENS, Shown
 
 # Once imported, the runtime would give this machine an identifier, and report to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -54,6 +54,12 @@ class Engine:
         self.outputs = [x.name for x in self.session.get_outputs()]
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.questions = json.loads(metadata.get(branches.KEY, "[]"))
+
+    def size_class(self, sizes: Mapping[str, int]) -> Hashable:
+        """Equal for the batches that one check speaks for. Libraries also take ways that no trace
+        shows, mostly for a lone row or for long texts."""
+        answers = branches.answers(self.questions, sizes)
+        return sizes[BATCH] > 1, sizes.get(TOKENS, 0).bit_length(), answers
 
     def __call__(self, tensors: Sequence[Tensor]) -> Shown:
         arrays = zip(self.inputs, (x.detach().numpy() for x in tensors), strict=True)

@@ -9,19 +9,20 @@ import json
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import DEVNULL, PIPE, Popen
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-import platformdirs
 import torch
 from torch import Tensor, nn
 
+from shiftguard.core import files
 from shiftguard.core.digests import digest
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.models.accelerate import shipping
@@ -32,13 +33,13 @@ _MOST_BYTES = 2**30  # of the weights, which an engine holds a second time
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("shiftguard") / "graphs"
+    return files.cache_folder() / "graphs"
 
 
-def require_convertible(job: Pass) -> None:
-    weights = {x.data_ptr(): x.nbytes for x in shipping.weights_of(job.network).values()}
+def require_convertible(module: nn.Module) -> None:
+    weights = {x.data_ptr(): x.nbytes for x in shipping.weights_of(module).values()}
     require(sum(weights.values()) <= _MOST_BYTES, "its weights take more than 1 GB")
-    require_no_hooks(job.network)
+    require_no_hooks(module)
 
 
 def require_no_hooks(module: nn.Module) -> None:
@@ -53,9 +54,12 @@ def _is_known(code: Any) -> bool:
 
 def cached(job: Pass) -> bytes | None:
     """Its graph, if that is at hand. It holds no weight and no row."""
+    return named(path.name) if (path := _place(job)) else None
+
+
+def named(name: str) -> bytes | None:
     with suppress(OSError):
-        if path := _place(job):
-            return _read(path)
+        return _read(cache_folder() / name)
     return None
 
 
@@ -65,17 +69,14 @@ def built(job: Pass) -> bytes:
     Raises:
         ShiftguardError: The pass does not convert.
     """
-    require(not getattr(sys, "frozen", False), "a frozen program cannot start Python")
     with tempfile.TemporaryDirectory() as spare:
-        kept, given = _writable(_place(job)), shipping.packed(job)
+        kept = _writable(_place(job))
         target = kept or Path(spare, "graph")
-        command = [sys.executable, "-P", "-m", f"{__package__}.conversion", str(target)]
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=os.environ | settings) as run:
+        with _converter(job, target, PIPE) as run:
             if not kept:  # no later job would gain from its going on
                 atexit.register(run.kill)
             try:
-                said = run.communicate(given)[1].decode(errors="replace")
+                said = run.communicate()[1].decode(errors="replace")
             finally:
                 run.kill()
                 atexit.unregister(run.kill)
@@ -83,6 +84,27 @@ def built(job: Pass) -> bytes:
         require(graph, said.strip().rpartition("\n")[2] or "the converter was stopped")
         assert graph is not None
         return graph
+
+
+def ordered(job: Pass) -> str:
+    """The name that its graph will have in the cache. It does not wait for the conversion."""
+    target = _writable(_place(job))
+    require(target, "its graph cannot be cached")
+    assert target is not None
+    if not (named(target.name) or shipping.is_under_way(target)):
+        threading.Thread(target=_converter(job, target, DEVNULL).wait, daemon=True).start()
+    return target.name
+
+
+def _converter(job: Pass, target: Path, errors: int) -> "Popen[bytes]":
+    require(not getattr(sys, "frozen", False), "a frozen program cannot start Python")
+    command = [sys.executable, "-P", "-m", f"{__package__}.conversion", str(target)]
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryFile() as given:  # which it can still read after this process has ended
+        given.write(shipping.packed(job))
+        given.seek(0)
+        shipping.marker_of(target).touch()
+        return Popen(command, stdin=given, stdout=DEVNULL, stderr=errors, env=settings)
 
 
 def _read(path: Path) -> bytes | None:
@@ -102,6 +124,11 @@ def _writable(path: Path | None) -> Path | None:
     return None
 
 
+def own_version() -> int:
+    """Of the code that a graph holds, which may be edited in place."""
+    return max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
+
+
 def _place(job: Pass) -> Path | None:
     """None for a model with code of the user's own, which may have changed in any way."""
     try:
@@ -113,9 +140,8 @@ def _place(job: Pass) -> Path | None:
         for x in shipping.LIBRARIES
         if f'"{x}.' in layers
     ]
-    ours = max(x.stat().st_mtime_ns for x in Path(__file__).parents[1].rglob("*.py"))
     wanted = sorted(layer_names(job.needs)), layout(job.example)
-    return cache_folder() / digest(layers, versions, ours, job.about, wanted)
+    return cache_folder() / digest(layers, versions, own_version(), job.about, wanted)
 
 
 def _described(value: Any) -> Any:

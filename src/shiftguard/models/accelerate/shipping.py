@@ -7,7 +7,9 @@ import site
 import sys
 import sysconfig
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 FAILED = b"Not converted: "
+MOST_SECONDS = 600  # for a conversion, which may outlive the job that started it
 # The code of these is known by its version, so that a graph of theirs can be kept.
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "shiftguard")
 _registry = threading.Lock()
@@ -68,6 +71,17 @@ def unsealed(saved: bytes) -> bytes | None:
     """None for a damaged file."""
     content = saved[hashlib.sha256().digest_size :]
     return content if sealed(content) == saved else None
+
+
+def marker_of(target: Path) -> Path:
+    """It stands beside a graph that is being converted."""
+    return target.with_suffix(".begun")
+
+
+def is_under_way(target: Path) -> bool:
+    with suppress(OSError):
+        return time.time() - marker_of(target).stat().st_mtime < MOST_SECONDS
+    return False
 
 
 def _is_users(module: Any) -> bool:
