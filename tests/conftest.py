@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from shiftguard.core import files
 from shiftguard.models.accelerate import accelerator, graphs
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -15,9 +16,12 @@ accelerator.LOAD_AFTER = accelerator.BUILD_AFTER = float("inf")
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("graphs")
+    """No command leaves a conversion running, either."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "graphs").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphs, "cache_folder", lambda: folder)
+        patch.setattr(files, "cache_folder", lambda: folder)
+        patch.setattr(graphs, "ordered", lambda job: "no graph")
         yield
 
 

@@ -105,6 +105,8 @@ class Part(nn.Module):
         if isinstance(value, Tensor):
             self.__dict__.pop(name, None)
             self._buffers[name] = value
+        elif type(value) in (int, float, bool, str) and name in self.__dict__:
+            self.__dict__[name] = value  # a counter, for which torch's checks cost more than a row
         else:
             super().__setattr__(name, value)
 

@@ -30,7 +30,7 @@ class Inputs:
     @property
     def main(self) -> Tensor:
         """The pixels, token ids or vectors."""
-        named = (self.kwargs.get(name) for name in _MAIN_ARGUMENTS)
+        named = [self.kwargs[name] for name in _MAIN_ARGUMENTS if name in self.kwargs]
         values = (*named, *self.args, *self.kwargs.values())
         return next(value for value in values if isinstance(value, Tensor))
 

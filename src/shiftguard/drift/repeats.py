@@ -112,16 +112,19 @@ class RepeatFilter(HostPart, tag="repeat-filter"):
     def _continue_a_scene(self, apart: Array, rows: Array) -> Array:
         """In video, a row is much nearer to the one before it than to the others. That counts only
         while most rows are: a shift, too, brings a few rows close together."""
-        earlier = len(rows) - len(apart)
-        continues = np.zeros(len(apart), dtype=bool)
-        for row, at in enumerate(range(earlier, len(rows))):
-            step, before = apart[row, at - 1], apart[row, max(0, at - 4 * _SCENE) : at]
-            near = at > 0 and step < self.step_distance
-            near = near and ((rows[at, SKETCH] - rows[at - 1, SKETCH]) ** 2).sum() < _SAME_LAYOUT
-            near = near and (at < _SCENE or 2 * step < np.quantile(before, 0.75))
-            self.moving += 0.1 * (bool(near) - self.moving)
-            continues[row] = near and self.moving > 0.4
-        return continues
+        at = np.arange(len(rows) - len(apart), len(rows))
+        steps = apart[np.arange(len(at)), at - 1]
+        near = (at > 0) & (steps < self.step_distance)
+        near &= ((rows[at, SKETCH] - rows[at - 1, SKETCH]) ** 2).sum(1) < _SAME_LAYOUT
+        for row in np.flatnonzero(near & (at >= _SCENE)):
+            before = apart[row, max(0, at[row] - 4 * _SCENE) : at[row]]
+            near[row] = 2 * steps[row] < np.quantile(before, 0.75)
+        moving, continues = self.moving, []
+        for is_near in near.tolist():
+            moving += 0.1 * (is_near - moving)
+            continues.append(is_near and moving > 0.4)
+        self.moving = moving
+        return np.array(continues)
 
     def _looping_since(
         self, digests: Array, positions: Array, expected: Array, step: float

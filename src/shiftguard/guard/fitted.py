@@ -20,7 +20,6 @@ from shiftguard.feedback.lessons import Lessons
 from shiftguard.feedback.retained import Retained
 from shiftguard.feedback.space import Space, UnadaptedFeatures
 from shiftguard.models import Need, TappedModel
-from shiftguard.models.patches import Patches
 from shiftguard.parts import Part
 
 
@@ -57,7 +56,7 @@ class Fitted(Part, tag="fitted"):
 
     def needs(self, model: TappedModel) -> Collection[Need]:
         own = self.detector.needs(model) if self.detector else ()
-        unadapted = UnadaptedFeatures(tuple(need for need in own if _is_vector(need)))
+        unadapted = UnadaptedFeatures(tuple(need for need in own if need.gives_features()))
         return (*own, *model.encoder_needs, *([unadapted] if self.lessons else []))
 
     def taught(self, score: Tensor, signals: Signals) -> Tensor:
@@ -91,7 +90,3 @@ class Fitted(Part, tag="fitted"):
         judgement = ["score", "p_value", "unknown", "calibrated"] if self.detector else []
         heatmap = [HEATMAP] if self.detector and self.detector.has_heatmap else []
         return model.answers + judgement + heatmap
-
-
-def _is_vector(need: Need) -> bool:
-    return bool(need.pooled_layers()) and not isinstance(need, Patches)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shiftguard.core import plain_tensors
+from shiftguard.core import files, plain_tensors
 from shiftguard.core.digests import digest
 from shiftguard.errors import require, root_cause
 from shiftguard.guard import saving
@@ -103,7 +103,7 @@ def _place(folder: Path) -> Path:
     """Another guard, place or version of a library has other briefs."""
     versions = [graphs.own_version(), *map(_version, shipping.LIBRARIES)]
     key = digest((folder / saving.MANIFEST).read_bytes(), str(folder.resolve()), versions)
-    return graphs.cache_folder().with_name("briefs") / key
+    return files.cache_folder() / "briefs" / key
 
 
 def _version(library: str) -> str | None:

@@ -64,6 +64,9 @@ class Patches(WholeImageNeed):
     def pooled_layers(self) -> tuple[str, ...]:
         return self.paths
 
+    def gives_features(self) -> bool:
+        return False
+
     def pool(self, output: Any, inputs: Inputs) -> Tensor:
         found = as_feature_map(output, inputs.main, self.stride)
         if found is None:

@@ -55,6 +55,10 @@ class Need:
         """Layers of which `pool` keeps all that is wanted. They cost no copy, nor the twin."""
         return ()
 
+    def gives_features(self) -> bool:
+        """Whether it adds a vector to each row's own."""
+        return bool(self.pooled_layers())
+
     def pool(self, output: Any, inputs: Inputs) -> Tensor:
         """A new tensor for `Run.pooled`, made before a later layer can overwrite `output`."""
         raise NotImplementedError

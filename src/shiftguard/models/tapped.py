@@ -170,7 +170,8 @@ class TappedModel(Runner):
 
     def require_unchanged(self, exactly: bool = False) -> None:
         """Refuses weights that have changed. With `exactly` it reads them all, and not a sample."""
-        self.watch.require_unchanged(exactly)
+        # A model by name is in no user's hands, and an engine has its own copy of a mapped file.
+        self.watch.require_unchanged(exactly, sample=not (self.name and self.has_engine))
         if self.encoder:
             self.encoder.require_unchanged(exactly)
 

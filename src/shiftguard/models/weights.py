@@ -47,10 +47,10 @@ class WeightWatch:
         """Takes the digest, which costs a pass over all weights, before anything is fitted."""
         self.digest = self.digest or fingerprint(self.module)
 
-    def require_unchanged(self, exactly: bool) -> None:
+    def require_unchanged(self, exactly: bool, sample: bool = True) -> None:
         require(
             self._count_edits() == self._edits
-            and all(map(torch.equal, self._sample(), self.sampled))
+            and (not sample or all(map(torch.equal, self._sample(), self.sampled)))
             and not (self._original and self._original.has_other_weights())
             and not (exactly and self.digest and self.digest != fingerprint(self.module)),
             "The model's weights changed after shiftguard wrapped it. Wrap it, and fit, again.",

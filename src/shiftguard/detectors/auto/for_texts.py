@@ -34,7 +34,8 @@ class SentenceEnsemble(Ensemble):
         found = super().contributions(signals)
         if self.sentences is None or SENTENCES not in signals.extras:
             return found
-        return found | {"an unusual sentence": self(signals) - super().forward(signals)}
+        whole = self._bounded(signals, self._scaled(signals))
+        return found | {"an unusual sentence": self.sentences(whole, signals) - whole}
 
     @property
     def explains(self) -> bool:

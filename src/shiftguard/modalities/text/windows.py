@@ -64,6 +64,8 @@ def by_length(
     A text may spell a `closing` token. BART's and T5's classifiers need as many in all of a call.
     """
     assert inputs.mask is not None
+    if len(inputs.mask) == 1 and inputs.mask.all():
+        return [replace(inputs, windows=None)], None
     device = "cpu" if inputs.main.is_cpu else "gpu"
     allowed = 0 if padding == "none" else _WORTH_A_CALL[device]
     is_closing = torch.isin(inputs.main, inputs.main.new_tensor(closing)) * inputs.mask
