@@ -4,6 +4,7 @@ import numpy as np
 from streams import (
     CIFAR,
     CIFAR_TEST,
+    FEWER_PHOTOS,
     IMAGENET,
     PACS,
     PHOTOS,
@@ -15,13 +16,13 @@ from streams import (
 )
 
 import shiftguard as sg
-from shiftguard.modalities.corruptions import TUNING_CORRUPTIONS
+from shiftguard.modalities.corruptions import CORRUPTIONS, TUNING_CORRUPTIONS
 
 from common import DISTILBERT, FOUR, by_name, run_parts, show, table
 
 SEEDS, WARM_UP = (0, 1, 2), 256
 FIVE = (*FOUR, "jpeg_compression")
-SMALL = ("ViT-Tiny", "ResNet-18")  # two cores afford the others only one seed
+SMALL = ("ViT-Tiny", "ResNet-18")
 
 
 class Measured:
@@ -76,9 +77,7 @@ def gains_line(title, measured, model, streams):
 def gains(data, shifts=FIVE):
     streams, lines, rows = shuffled(PHOTOS, shifts, 5), [], []
     for model in IMAGENET:
-        measured = Measured(
-            data, {model: streams}, ["neo", "auto"], SEEDS[: 3 if model in SMALL else 1]
-        )
+        measured = Measured(data, {model: streams}, ["neo", "auto"])
         lines.append(gains_line(model, measured, model, streams))
         both = (
             [measured.accuracy(model, [x], y, WARM_UP).mean() for y in (None, "neo", "auto")]
@@ -89,6 +88,15 @@ def gains(data, shifts=FIVE):
     show("Accuracy unadapted, with neo and with auto", ["", *shifts], rows)
 
 
+def all_corruptions(data):
+    """ViT-B in one order, with fewer photos under the other ten."""
+    others = [x for x in CORRUPTIONS if x not in FIVE]
+    five, ten = shuffled(PHOTOS, FIVE, 5), shuffled(FEWER_PHOTOS, others, 5)
+    measured = Measured(data, {"ViT-B": five + ten}, ["neo", "auto"], seeds=[0])
+    named = {"The other ten": ten, "All fifteen": five + ten}
+    show("ViT-B", GAINS_HEADER, [gains_line(k, measured, "ViT-B", x) for k, x in named.items()])
+
+
 def tuning(data):
     """The only corruptions that `auto` was designed on."""
     gains(data, TUNING_CORRUPTIONS)
@@ -96,10 +104,10 @@ def tuning(data):
 
 def published(data):
     streams, adapters = shuffled(PHOTOS, FIVE, 5), ["auto", "roid", "neo"]
-    measured = Measured(data, dict.fromkeys(SMALL, streams), adapters, seeds=[0])
+    measured = Measured(data, dict.fromkeys(IMAGENET, streams), adapters, seeds=[0])
     rows = [
         [model, *(spread(measured.gain(model, streams, x, start=WARM_UP)) for x in adapters)]
-        for model in SMALL
+        for model in IMAGENET
     ]
     show("Beside ROID", ["", *adapters], rows)
 
@@ -180,4 +188,5 @@ def text(data):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, by_name(gains, published, pacs, harm, cifar, cifar_harm, text, tuning))
+    parts = gains, all_corruptions, published, pacs, harm, cifar, cifar_harm, text, tuning
+    run_parts(__doc__, by_name(*parts))

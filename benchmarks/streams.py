@@ -28,6 +28,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IMAGENET = {"ViT-Tiny": VIT_TINY, "ResNet-18": RESNET_18, "ResNet-50": RESNET_50, "ViT-B": VIT_BASE}
 CIFAR, PACS = "CIFAR ResNet-20", "PACS ResNet-18"
 PHOTOS, TEN_CLASSES, CIFAR_TEST = "imagenet/val1k", "imagenet/subset_train", "cifar/cifar10_test"
+FEWER_PHOTOS = f"{PHOTOS}:500"
 ROWS, HELD_OUT = 750, 500
 _SHARD = 125
 
@@ -39,11 +40,8 @@ class Images(NamedTuple):
 
     @property
     def shards(self):
-        return range(
-            0,
-            {"imagenet/train1k": HELD_OUT, CIFAR_TEST: 3000, PHOTOS: ROWS}.get(self.dataset, 1000),
-            _SHARD,
-        )
+        rows = {"imagenet/train1k": HELD_OUT, CIFAR_TEST: 3000, PHOTOS: ROWS, FEWER_PHOTOS: 500}
+        return range(0, rows.get(self.dataset, 1000), _SHARD)
 
 
 class Stream(NamedTuple):
@@ -69,7 +67,8 @@ def shard(data, images, start):
     """Cropped, corrupted pixels and their labels. Each row's number is its corruption's seed."""
 
     def compute():
-        columns, rows = table(data, images.dataset, slice(start, start + _SHARD)), []
+        name, rows = images.dataset.partition(":")[0], []
+        columns = table(data, name, slice(start, start + _SHARD))
         for seed, file in enumerate(columns["image"], start):
             image = np.asarray(Image.open(io.BytesIO(file["bytes"])).convert("RGB"))
             margin = max(0, len(image) - 224) // 2

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import shiftguard as sg
 from shiftguard.adapters import Spectrum
+from shiftguard.drift.monitor import DriftMonitor
 
 from helpers import assert_same_verdicts, blobs, generator, image_model, images
 
@@ -51,6 +52,26 @@ def test_only_the_shifted_rows_of_a_mixed_stream_are_corrected(fitted, batch, on
     late = ~clean & (torch.arange(400) >= 200)
     assert (model(rows).argmax(1) == TRUTH[:400])[late].float().mean() < 0.7
     assert (logits.argmax(1) == TRUTH[:400])[late].float().mean() > 0.9
+
+
+def test_a_single_row_that_the_monitor_reads_takes_no_gradient_too(fitted, monkeypatch):
+    guard, work = copy.deepcopy(fitted[1]), []
+    update, grad = DriftMonitor.update, torch.autograd.grad
+
+    def watched(self, observed, *rest):
+        work[-1] |= {"monitor"} if len(observed) else set()
+        return update(self, observed, *rest)
+
+    monkeypatch.setattr(DriftMonitor, "update", watched)
+    monkeypatch.setattr(
+        torch.autograd, "grad", lambda *x, **y: work[-1].add("gradient") or grad(*x, **y)
+    )
+    for row in hazy(PIXELS[:450]).split(1):
+        work.append(set())
+        guard(row)
+    trained = [at for at, x in enumerate(work) if "gradient" in x]
+    burst = work[trained[0] : trained[-1]]
+    assert {"monitor"} in burst and {"monitor", "gradient"} not in burst
 
 
 def test_vectors_are_told_apart_by_their_features():

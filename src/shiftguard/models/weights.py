@@ -86,7 +86,16 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 
 def _addresses(module: nn.Module) -> list[int]:
-    return [x.data_ptr() if _is_dense(x) else id(x) for x in _weights(module)]
+    """For every call, so it spares the names that `parameters()` makes on its way."""
+    layers, seen, found = [module], {id(module)}, []
+    for layer in layers:
+        for x in (*layer._parameters.values(), *layer._buffers.values()):
+            found.append(x.data_ptr() if x is not None and _is_dense(x) else id(x))
+        for child in layer._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return found
 
 
 def _is_dense(tensor: Tensor) -> bool:

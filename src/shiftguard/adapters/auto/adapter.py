@@ -29,6 +29,7 @@ from shiftguard.parts import fitted, streaming
 _NORMAL_ROWS = 10
 _LONG_BURST = 2048
 _MOST_NOTES = 16
+_FEW_ROWS = 2
 _WATCHED_BEHIND_GATE = 64  # the monitor gets one row in so many
 
 
@@ -205,7 +206,10 @@ class AutoAdapter(CorrectingAdapter):
         note = partial(self._note, finding)
         learning = Learning(self.network, self.remedies, episode, evidence, feed, note)
         step = STEP if episode.remedy or episode.waiting else None
-        return routed(self.network, feed, gate(cues) if gate else None, learning.answer, step)
+        # A call of a row or two cannot pay for both the monitor's own pass and a lesson.
+        rests = len(feed.inputs) <= _FEW_ROWS and finding.seen and not feed.has_source
+        answer = learning.rest if rests else learning.answer
+        return routed(self.network, feed, gate(cues) if gate else None, answer, step)
 
     def _treated(self, feed: Feed, treatment: Treatment, cues: Tensor | None = None) -> Signals:
         if cues is None and treatment.gate and self.cues:

@@ -59,6 +59,11 @@ class Learning:
         # A centring suits the correction that it was measured under.
         return (episode.treatment if episode.leads == led else earlier).centred(answer)
 
+    def rest(self, rows: Tensor) -> Signals:
+        """The answers alone, in one pass."""
+        treatment = self.episode.treatment
+        return treatment.centred(corrected(self.network, self.feed, rows, treatment.correction))
+
     def _choose(self, rows: Tensor, signals: Signals) -> Tensor:
         episode = self.episode
         scores = self.evidence.finding.score(episode.treatment.centred(signals))
