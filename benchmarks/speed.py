@@ -2,6 +2,7 @@
 
 import speed_adapters
 import speed_detectors
+import speed_features
 import speed_pipeline
 import speed_runtimes
 import speed_server
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     modules = (
         speed_pipeline,
         speed_runtimes,
+        speed_features,
         speed_detectors,
         speed_adapters,
         speed_text,

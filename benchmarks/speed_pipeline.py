@@ -4,6 +4,7 @@ import io
 import random
 import subprocess
 import sys
+import time
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 from tuned_script import ImageScript, TextScript
 
 import shiftguard as sg
+from shiftguard.models.accelerate import graphs, shipping
 
 from common import (
     CIFAR_TRANSFORM,
@@ -53,11 +55,20 @@ def show_rates(title, rows, taken):
     show(title, ["", "Rows a second", "Times the script's"], lines)
 
 
+def start_up(guard, one_row):
+    """Seconds, once a first command has left what a quick start needs."""
+    check = partial(command, "check", guard, one_row, "-o", guard.with_name("one.csv"))
+    check()
+    while any(map(shipping.is_under_way, graphs.cache_folder().iterdir())):
+        time.sleep(0.2)
+    return seconds(check)
+
+
 def through_the_command(guard, data, one_row, work):
     guard.save(work / "guard")
     check = partial(command, "check", work / "guard", "-o", work / "verdicts.csv")
-    start_up = seconds(partial(check, one_row))
-    return {f"`check`, with its {start_up:.1f} s to start": seconds(partial(check, data))}
+    start = start_up(work / "guard", one_row)
+    return {f"`check`, with its {start:.1f} s to start": seconds(partial(check, data))}
 
 
 def enlarged(picture):
