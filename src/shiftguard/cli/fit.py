@@ -52,12 +52,10 @@ def fit(
     from shiftguard.cli.summaries import describe
     from shiftguard.core import progress
     from shiftguard.data import open_data
-    from shiftguard.data.settling import settle
     from shiftguard.guard import saving
+    from shiftguard.guard.fitting import Job, set_up
     from shiftguard.guard.guard import Guard
-    from shiftguard.guard.inspecting import inspect
     from shiftguard.guard.quick_start import leave_briefs
-    from shiftguard.models.generation import reads_output
 
     read = options.Reader.of(locals())
     saving.require_free(output)
@@ -84,11 +82,8 @@ def fit(
     data = (read(held_out), read(train), read.inputs(outliers))
     sources = [open_data(x, guard.model.modality) if x else None for x in data]
     # Here, and not in `fit`, so that every rank settles its own modality alike.
-    needs, size = guard.fitted.needs(guard.model), guard.fitted.batch_size
-    wishes = guard.detector.wishes(guard.model) if guard.detector and not guard.adapter else ()
-    seen = inspect(guard.model, sources[:2], needs, wishes, size)
-    modality, sources[:2] = settle(seen.model.modality, seen.sources, reads_output(needs))
-    guard = guard.with_modality(modality)
+    ready, job, _ = set_up(guard.model, Job.of(guard.model, guard.fitted, guard.adapter, sources))
+    guard, sources = guard.with_modality(ready.modality), [job.held_out, job.train, job.outliers]
     folder = sharding.folder(resume, shards, output)
     with distributed.coordinated(guard, sources, folder) as coordinator:
         if coordinator is None:

@@ -22,7 +22,7 @@ _STEP = 64
 
 
 def settle(
-    modality: Modality, sources: Sequence[Source | None], reads_output: bool = False
+    modality: Modality, sources: Sequence[Source | None], reads_output: bool
 ) -> tuple[Modality, list[Source | None]]:
     """The modality for a fit on `sources`, and the sources to read, in order, in their place.
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress, islice
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -62,6 +63,25 @@ class Job:
     checked: Sequence[Detector | Adapter] = ()  # an unsound one ends the job as early as it can
     tested: bool = False  # some held-out rows are left for measuring the threshold
 
+    @classmethod
+    def of(
+        cls, model: TappedModel, blank: Fitted, adapter: Adapter | None, data: list[Source | None]
+    ) -> Self:
+        """A guard's, on its held-out data, its training data and its outliers."""
+        (held_out, train, outliers), detector = data, blank.detector
+        assert held_out is not None
+        return cls(
+            held_out,
+            train,
+            outliers,
+            blank.promise if detector else None,
+            blank.batch_size,
+            blank.needs(model),
+            detector.wishes(model) if detector else (),
+            [adapter] if adapter else [],
+            [method for method in (detector, adapter) if method],
+        )
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -74,25 +94,24 @@ class Rows:
     counts: RowCounts
     digests: Tensor  # of every row that was read
     held_out: Spool  # some rows, for the adapters that run the model on them
-    needs: Collection[Need] = ()  # the job's, as the model and the data have settled them
+    needs: Collection[Need]  # the job's, as the model and the data have settled them
 
 
 def read_rows(model: TappedModel, job: Job) -> Rows:
     if job.held_out.size is not None:
         _require_enough(job, job.held_out.size)
-    model, job, classless = _inspected(model.for_fitting(), job)
-    model, (normal, more) = settled(model, [job.held_out, job.train], job.needs)
+    model, job, classless = set_up(model.for_fitting(), job)
     # What is pooled is small. But most adapters would need a second pass for it.
     one_pass = all(adapter.follows_drift for adapter in job.adapters)
     pooled = [wish for wish in job.wishes if wish.pooled_layers() and one_pass]
     needs = dict.fromkeys((*job.needs, *pooled, *model.encoder_needs))
     wishes = [wish for wish in job.wishes if not wish.pooled_layers()]
-    job = replace(job, held_out=normal or job.held_out, train=more, needs=needs, wishes=wishes)
+    job = replace(job, needs=needs, wishes=wishes)
     if model.precision == "int8":
         job = replace(job, wishes=[wish for wish in wishes if wish.portable])
         model, normal = in_int8(model, job.held_out, [*job.needs, *job.wishes])
         job = replace(job, held_out=normal)
-    extraction, (held_out, train, outliers), spools = _extract(model, job)
+    extraction, (held_out, train, outliers), spools, for_adapters = _extract(model, job)
 
     digests = extraction.digests
     unique = first_occurrences(digests)
@@ -155,7 +174,7 @@ def read_rows(model: TappedModel, job: Job) -> Rows:
             len(frequent.shares),
         ),
         digests,
-        spools[-1],
+        for_adapters,
         job.needs,
     )
 
@@ -188,21 +207,22 @@ def fit_parts(rows: Rows, blank: Fitted, adapter: Adapter | None, retain: bool =
     return fitted
 
 
-def _inspected(model: TappedModel, job: Job) -> tuple[TappedModel, Job, Classless | None]:
-    """With the needs of whole images settled. Who adapts a model has classes for it."""
-    wished = () if job.adapters else job.wishes
+def set_up(model: TappedModel, job: Job) -> tuple[TappedModel, Job, Classless | None]:
+    """The model and the job, as the first normal rows settle the modality and the needs."""
+    wished = () if job.adapters else job.wishes  # who adapts a model has classes for it
     found = inspect(model, [job.held_out, job.train], job.needs, wished, job.batch_size)
-    (normal, more), wishes = found.sources, [x for x in job.wishes if not isinstance(x, Patches)]
+    model, (normal, more) = settled(found.model, found.sources, found.needs)
+    wishes = [wish for wish in job.wishes if not isinstance(wish, Patches)]
     job = replace(
         job, held_out=normal or job.held_out, train=more, needs=found.needs, wishes=wishes
     )
-    return found.model, job, found.classless
+    return model, job, found.classless
 
 
-def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], list[Spool]]:
+def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], list[Spool], Spool]:
     """The only pass over the user's data.
 
-    Also gives each source's positions, and its kept rows, after which come those for the adapters.
+    Also gives each source's positions, and its kept rows, and the rows for the adapters.
     """
     extraction, positions, spools = Extraction(), [], []
     sources = (job.held_out, job.train, job.outliers)
@@ -235,14 +255,12 @@ def _extract(model: TappedModel, job: Job) -> tuple[Extraction, list[Tensor], li
                 for_adapters.extend(compress(extracted.batch.rows(), chosen))
         positions.append(torch.arange(start, len(extraction.store)))
         spools.append(spool)
-    return extraction, positions, [*spools, for_adapters]
+    return extraction, positions, spools, for_adapters
 
 
 def _extract_again(model: TappedModel, job: Job, spools: list[Spool]) -> Extraction:
     """Gradients of the logits can be taken only once the probe is there."""
-    passes = (
-        extracted_batches(model, x.source(), job.needs, _size(model, job)) for x in spools[:-1]
-    )
+    passes = (extracted_batches(model, x.source(), job.needs, _size(model, job)) for x in spools)
     again = Extraction.of(chain.from_iterable(passes))
     require(not again.skipped, f"The probe's output is not finite for {again.first_error}.")
     return again

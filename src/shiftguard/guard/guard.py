@@ -157,17 +157,8 @@ class Guard(BaseGuard):
             "This guard has no detector to catch outliers with. Leave them out, or choose one.",
         )
         blank = Fitted(self.fitted.promise, self.fitted.batch_size, detector)
-        job = Job(
-            self._open(held_out),
-            None if train is None else self._open(train),
-            None if outliers is None else self._open(outliers),
-            blank.promise if detector else None,
-            blank.batch_size,
-            blank.needs(self.model),
-            detector.wishes(self.model) if detector else (),
-            [adapter] if adapter else [],
-            [method for method in (detector, adapter) if method],
-        )
+        more = (None if x is None else self._open(x) for x in (train, outliers))
+        job = Job.of(self.model, blank, adapter, [self._open(held_out), *more])
         with plain_tensors():
             rows = read_rows(self.model, job)
             fitted = fit_parts(rows, blank, adapter, retain=True)

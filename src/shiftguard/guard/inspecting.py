@@ -1,6 +1,5 @@
 """Whether a fit judges the patches of images, and how it then sees all of each image."""
 
-import copy
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from shiftguard.data.labels import Label, Labels
 from shiftguard.errors import UnsoundError
 from shiftguard.guard.fitted import Fitted
 from shiftguard.guard.look_ahead import LookAhead
+from shiftguard.guard.settling import with_modality
 from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import extremes, upright_size
 from shiftguard.modalities.image.values import ValueRange
@@ -44,7 +44,7 @@ def inspect(
     """Looks ahead at the normal data. Of the `wishes`, it decides on that for patches."""
     needs = [*needs, *(x for x in wishes if isinstance(x, Patches))]
     if isinstance(model.modality, Images) and model.modality.view:
-        model = _with_modality(model, model.modality.with_view(None))
+        model = with_modality(model, model.modality.with_view(None))
     others = [x for x in needs if not (isinstance(x, Patches) and x.wished)]
     if not any(isinstance(x, WholeImageNeed) for x in needs):
         return Inspection(model, list(sources), others)
@@ -76,7 +76,7 @@ def inspect(
         settled += [Patches.of(model).settled(model)] if kind else []
         if isinstance(model.modality, Images) and sizes and (kind or required):
             view = model.modality.whole_view(sizes, keep_own=model.logit_task is not None)
-            model = _with_modality(model, model.modality.with_view(view))
+            model = with_modality(model, model.modality.with_view(view))
     except UnsoundError:
         if any(isinstance(x, Patches) for x in others):
             raise
@@ -122,12 +122,6 @@ def _without(label: Label, source: Source) -> Source:
         return replace(batch, labels=None, label_names=None) if alone else batch
 
     return replace(source, batches=lambda size: map(unlabelled, source.batches(size)))
-
-
-def _with_modality(model: TappedModel, modality: Modality) -> TappedModel:
-    model = copy.copy(model)
-    model.modality = modality
-    return model
 
 
 def _for_peeking(modality: Modality, batch: Batch) -> Modality:

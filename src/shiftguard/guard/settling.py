@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from shiftguard.data import Source
 from shiftguard.data.settling import settle
+from shiftguard.modalities import Modality
 from shiftguard.models import Need, TappedModel
 from shiftguard.models.generation import reads_output
 
@@ -14,7 +15,10 @@ def settled(
 ) -> tuple[TappedModel, list[Source | None]]:
     """The model for a fit on `sources`, and the sources to read. `model` stays as it was."""
     modality, sources = settle(model.modality.for_model(model.module), sources, reads_output(needs))
-    if modality is not model.modality:
-        model = copy.copy(model)
-        model.modality = modality
-    return model, sources
+    return model if modality is model.modality else with_modality(model, modality), sources
+
+
+def with_modality(model: TappedModel, modality: Modality) -> TappedModel:
+    model = copy.copy(model)
+    model.modality = modality
+    return model
