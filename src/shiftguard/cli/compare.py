@@ -57,19 +57,7 @@ def compare(
     from shiftguard.report import comparison_page
 
     options.require_apart(output, [held_out, known, train, outliers, *unknown])
-    read = options.Reader(
-        input_column=input_column,
-        pair_column=pair_column,
-        label_column=label_column,
-        labels=labels,
-        group_column=group_column,
-        groups=groups,
-        encoding=encoding,
-        header=header,
-        skip_lines=skip_lines,
-        quotes=quotes,
-        value_range=value_range,
-    )
+    read = options.Reader.of(locals())
     distinct = len({path.stem for path in unknown}) == len(unknown)
     with (
         table_writer(output) if output else nullcontext() as write,

@@ -112,10 +112,10 @@ class Reader:
     """The options for reading data, named as in `Data`."""
 
     input_column: str | None
-    pair_column: str | None = None
+    pair_column: str | None
     label_column: str | None
     labels: bool = True
-    group_column: str | None
+    group_column: str | None = None
     groups: bool = True
     encoding: str | None
     header: bool

@@ -78,18 +78,7 @@ def stress(
     from shiftguard.report import stress_page
 
     options.require_apart(output, [data, held_out, unknown, *(shifted or ())])
-    read = options.Reader(
-        input_column=input_column,
-        pair_column=pair_column,
-        label_column=label_column,
-        group_column=group_column,
-        groups=groups,
-        encoding=encoding,
-        header=header,
-        skip_lines=skip_lines,
-        quotes=quotes,
-        value_range=value_range,
-    )
+    read = options.Reader.of(locals())
     with ExitStack() as stack:
         write_page = stack.enter_context(page_writer(report))
         whole = write = None

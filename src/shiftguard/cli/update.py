@@ -30,7 +30,7 @@ def update(
     value_range: options.ValueRange = None,
 ) -> None:
     """Teach a saved guard from reviewed rows."""
-    read = options.Reader.of({"group_column": None, **locals()})
+    read = options.Reader.of(locals())
     from shiftguard.cli import display
 
     with options.changing(guard, output, model, device, encoder) as loaded:
