@@ -1,8 +1,8 @@
 """Rows as they come from a source, before any decoding."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -61,6 +61,12 @@ class Source:
             f"No labels were read from {self.name}. If its column {self.likely_label!r} holds the "
             "classes, name it with --label-column or sg.Data(..., label_column=...)."
         )
+
+    def rows(self) -> Iterator[Row]:
+        return (row for batch in self.batches(64) for row in batch.rows())
+
+    def mapped(self, change: Callable[[Batch], Batch]) -> Self:
+        return replace(self, batches=lambda size: map(change, self.batches(size)))
 
     @staticmethod
     def of_rows(name: str, size: int | None, rows: Callable[[], Iterable[Row]]) -> "Source":

@@ -107,7 +107,7 @@ class Labels:
         # Numbers with names of their own may index another list of classes.
         foreign = any(x.name and not x.name.isdigit() for x in labels) and not classes[0].isdigit()
         hits, total = int(rows[numbered == answers].sum()), int(rows.sum())
-        if not foreign or (hits and scipy.special.bdtrc(hits - 1, total, 1 / len(classes)) < 0.01):
+        if not foreign or _beats_chance(hits, total, len(classes)):
             return numbered if (numbered >= 0).any() else None
         return named if (named >= 0).any() else None
 
@@ -123,10 +123,14 @@ def require_better_than_chance(labels: Tensor, predictions: Tensor, classes: int
     if rows == 0 or hits / rows > (1 + 1 / classes) / 2:
         return
     require(
-        hits > 0 and scipy.special.bdtrc(hits - 1, rows, 1 / classes) < 0.01,
+        _beats_chance(hits, rows, classes),
         f"The model gets {hits} of {rows} labels right, which is no better than chance, so the "
         f"labels are probably not its classes. {_ADVICE}",
     )
+
+
+def _beats_chance(hits: int, rows: int, classes: int) -> bool:
+    return hits > 0 and bool(scipy.special.bdtrc(hits - 1, rows, 1 / classes) < 0.01)
 
 
 def _scalar(value: Any) -> Any:

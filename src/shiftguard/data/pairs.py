@@ -73,14 +73,14 @@ def are_pairs_of(firsts: Any, seconds: Any, columns: Columns) -> bool:
 
 def told_apart(items: Iterable[Any], columns: Columns, finite: bool) -> Iterator[Any]:
     """The tuples that are pairs become lists. All rows of one source are read alike."""
-    items, are_pairs = iter(items), None
+    items = iter(items)
     if not isinstance(columns.modality, Texts):
         yield from items
         return
     for item in items:
         if isinstance(item, tuple) and item and _are_texts(item[0]):  # ((query, passage), label)
             item = (list(item[0]), *item[1:])
-        elif are_pairs is None and _are_texts(item):
+        elif _are_texts(item):
             # An iterator may be live, so it is read ahead only where one row cannot tell.
             told = getattr(columns.modality, "form", None) or _expects_pairs(columns)
             told = told or canonical(item[1]) in map(canonical, columns.classes)

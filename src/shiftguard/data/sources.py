@@ -80,7 +80,7 @@ def open_data(
         source = _with(source, "labels", None)
     if options.groups is not True:
         source = _with(source, "groups", None if options.groups is False else options.groups)
-    return replace(source, batches=lambda size: map(_with_group_ids, source.batches(size)))
+    return source.mapped(_with_group_ids)
 
 
 def _is_pair(data: Any) -> bool:
@@ -131,7 +131,7 @@ def _in_file(source: Source, path: Path) -> Source:
     def named(batch: Batch) -> Batch:
         return replace(batch, sources=[f"{path}:{x}" if x.isdigit() else x for x in batch.sources])
 
-    return replace(source, name=str(path), batches=lambda size: map(named, source.batches(size)))
+    return replace(source.mapped(named), name=str(path))
 
 
 def _load_array(path: Path) -> Any:

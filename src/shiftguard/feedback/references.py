@@ -56,11 +56,10 @@ class References(HostPart, tag="references"):
         for table, wanted in lines.items():
             with suppress(ShiftguardError):
                 source = open_data(Data(self._path(table), **self.tables[table]), modality)
-                for batch in source.batches(256):
-                    for item, name, *_ in batch.rows():
-                        at = wanted.get(name.rpartition(":")[2])
-                        if at is not None and mark_of(item) == self.marks[at]:
-                            found[at] = item
+                for item, name, *_ in source.rows():
+                    at = wanted.get(name.rpartition(":")[2])
+                    if at is not None and mark_of(item) == self.marks[at]:
+                        found[at] = item
         return found
 
     def _path(self, name: str) -> Path:

@@ -121,7 +121,7 @@ def _without(label: Label, source: Source) -> Source:
         alone = _labels_of(batch) == [label]
         return replace(batch, labels=None, label_names=None) if alone else batch
 
-    return replace(source, batches=lambda size: map(unlabelled, source.batches(size)))
+    return source.mapped(unlabelled)
 
 
 def _for_peeking(modality: Modality, batch: Batch) -> Modality:

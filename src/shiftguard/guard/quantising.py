@@ -31,8 +31,8 @@ def in_int8(
     if not all(need.portable for need in needs) or model.rows_interact:
         raise UnsoundError(f"This detector or model needs more than an int8 graph. {IN_FLOAT32}")
     every, sample = Spool(held_out.name), Spool(held_out.name)
-    every.extend(row for batch in held_out.batches(64) for row in batch.rows())
-    rows = enumerate(row for batch in every.source().batches(64) for row in batch.rows())
+    every.extend(held_out.rows())
+    rows = enumerate(every.source().rows())
     sample.extend(row for at, row in rows if at * _ROWS % len(every) < _ROWS)  # evenly spaced
     batches = [x.inputs for x in prepared_batches(model, sample.source(), _BATCH) if x.inputs]
     require(len(batches) > 2, f"int8 needs {3 * _BATCH} usable held-out rows or more. Add data.")

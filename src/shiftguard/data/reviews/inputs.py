@@ -85,7 +85,7 @@ def inputs_of(records: list[Record], options: Data, modality: Modality, is_file:
     for table in {table for table, _ in in_tables}:
         data = Data(located(table), input_column=options.input_column, labels=False)
         data = replace(data, pair_column=options.pair_column)
-        for row in (row for x in open_data(data, modality).batches(256) for row in x.rows()):
+        for row in open_data(data, modality).rows():
             if (place := (table, row.source.rpartition(":")[2])) in in_tables:
                 found[place] = row.item
     for table, line in in_tables - found.keys():

@@ -25,18 +25,19 @@ def open_parquet(path: Path, columns: Columns) -> Source:
         size = file.metadata.num_rows
 
     def rows() -> Iterator[Row]:
-        with _opened(path) as file:
-            blocks = file.iter_batches(256, columns=layout.used, use_threads=False)
-            records = (record for block in blocks for record in block.to_pylist())
-            for number, record in enumerate(records, 1):
-                yield named(layout.row(record, f"{path}:{number}", path.parent), names)
+        for number, record in _records(path, layout.used):
+            yield named(layout.row(record, f"{path}:{number}", path.parent), names)
 
     return layout.describing(Source.of_rows(str(path), size, rows))
 
 
 def records(path: Path, columns: Columns, options: Data) -> Records:
+    return _records(path, None)
+
+
+def _records(path: Path, names: list[str] | None) -> Records:
     with _opened(path) as file:
-        blocks = file.iter_batches(256, use_threads=False)
+        blocks = file.iter_batches(256, columns=names, use_threads=False)
         yield from enumerate((record for block in blocks for record in block.to_pylist()), 1)
 
 

@@ -36,18 +36,15 @@ class Example(NamedTuple):
     spans: list[Span]
 
 
-def examples(
-    rows: Sequence[Outlier], source: Source, modality: Modality | None = None
-) -> list[Example]:
+def examples(rows: Sequence[Outlier], source: Source, modality: Modality) -> list[Example]:
     """Reads the source again as far as the last of these rows, and decodes only them."""
     wanted = {row.position for row in rows if row.text is None}
-    every = (row.item for batch in source.batches(256) for row in batch.rows())
-    reached = islice(every, max(wanted, default=-1) + 1)
-    items = {at: item for at, item in enumerate(reached) if at in wanted}
+    reached = islice(source.rows(), max(wanted, default=-1) + 1)
+    items = {at: row.item for at, row in enumerate(reached) if at in wanted}
     return [example(row, items.get(row.position), modality) for row in rows]
 
 
-def example(row: Outlier, item: Any, modality: Modality | None) -> Example:
+def example(row: Outlier, item: Any, modality: Modality) -> Example:
     side = _SIDE if row.heatmap is None else _HEATED_SIDE
     picture = None if item is None or row.text is not None else _thumbnail(item, modality, side)
     name = f"row {row.source}" if row.source.isdigit() else PurePath(row.source).name
@@ -59,8 +56,8 @@ def example(row: Outlier, item: Any, modality: Modality | None) -> Example:
     return Example(row, name, None, False, _spans(row.text or "", row.explanation or []))
 
 
-def _thumbnail(item: Any, modality: Modality | None, side: int) -> Image.Image | None:
-    if isinstance(item, Tensor | np.ndarray) and not (modality and modality.needs_decoding(item)):
+def _thumbnail(item: Any, modality: Modality, side: int) -> Image.Image | None:
+    if isinstance(item, Tensor | np.ndarray) and not modality.needs_decoding(item):
         values = item.float().cpu().numpy() if isinstance(item, Tensor) else item.astype(float)
         if values.ndim != 3 or len(values) not in (1, 3):
             return None
