@@ -12,6 +12,7 @@ from shiftguard.core.head import Head, Separation
 from shiftguard.core.signals import Signals
 from shiftguard.core.stats.moments import Moments, moments, moments_in_span
 from shiftguard.core.stats.precision import on_host
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.core.store import SignalStore
 from shiftguard.errors import UnsoundError
 
@@ -92,7 +93,7 @@ class Reference:
         return replace(self, rows=rows, labels=labels, held_out=held_out)
 
     def shuffled(self, seed: int = 0) -> Tensor:
-        return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return permutation(len(self), seed)
 
     def sample(self, rows: int | None = None) -> "Reference":
         """A seeded sample of at most `rows` rows, or of as many as 128 MB of features hold."""

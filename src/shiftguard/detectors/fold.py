@@ -9,6 +9,7 @@ from shiftguard.core import Head, Reference, Signals
 from shiftguard.core.head import Separation
 from shiftguard.core.stats.precision import on_host
 from shiftguard.core.stats.ranks import auroc
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.detectors._shared.shaping import ash, feature_percentile
 from shiftguard.detectors.base import Detector, require_non_negative
 from shiftguard.parts import Percentile, Share, fitted
@@ -145,6 +146,6 @@ def _length(features: Tensor) -> Tensor:
 def _classes_to_mask(labels: Tensor) -> Tensor:
     """A seeded draw, from classes with three rows or more as far as there are any."""
     classes, counts = labels.unique(return_counts=True)
-    order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(0))
+    order = permutation(len(classes))
     preferred = counts[order].clamp_max(3).argsort(descending=True, stable=True)
     return torch.take(classes, order[preferred[:_MASKED_CLASSES]])

@@ -7,6 +7,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shiftguard.core.stats.sampling import permutation
+
 KNOWN_DIGITS = 7  # the network sees 0 to 6
 
 
@@ -34,7 +36,7 @@ def split_digits() -> Digits:
         The same split on every call.
     """
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = permutation(len(labels))
     images, labels = pixels[order].float().view(-1, 1, 8, 8) / 16, labels[order]
     known = labels < KNOWN_DIGITS
     parts = zip(*(x[known].tensor_split([400, 850]) for x in (images, labels)), strict=True)

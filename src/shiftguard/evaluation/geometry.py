@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from shiftguard.core import Reference, plain_tensors
 from shiftguard.core.stats.ranks import auroc
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.data import open_data
 from shiftguard.detectors import GradPCA
 from shiftguard.errors import require
@@ -108,7 +109,7 @@ def _separation(detector: GradPCA, rows: Reference, fitting: Tensor) -> float:
     if (sizes >= rows.labels.bincount()[rows.labels].median() / 10).sum() < 3:
         return math.nan
     found = []
-    classes = classes[torch.randperm(len(classes), generator=torch.Generator().manual_seed(0))]
+    classes = classes[permutation(len(classes))]
     for third in range(3):
         out = torch.isin(rows.labels, classes[third::3])
         known, unknown = rows[~fitting & ~out], rows[~fitting & out]

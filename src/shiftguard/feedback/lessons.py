@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shiftguard.core import Signals
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.detectors.auto.taught import Taught
 from shiftguard.detectors.with_outliers import lifted, median_and_unit
 from shiftguard.feedback.retained import Retained
@@ -123,7 +124,7 @@ def learn(retained: Retained) -> Lessons:
 
 
 def _some(points: Tensor, rows: int) -> Tensor:
-    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:rows]]
+    return points[permutation(len(points))[:rows]]
 
 
 def _reach(retained: Retained, normal: Tensor, fitting: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from shiftguard.calibration.groups import first_occurrences
 from shiftguard.core import Ragged, Reference, Signals
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.core.stats.segments import row_maxima, row_means
 from shiftguard.detectors.auto.lengths import LengthScale, usual_range
 from shiftguard.detectors.mahalanobis import MahalanobisPlusPlus
@@ -137,7 +138,7 @@ def _scores(distance: MahalanobisPlusPlus, features: Tensor) -> Tensor:
 def _distinct_sentences(data: Reference) -> tuple[Tensor, Tensor]:
     """A sample of their features, and which they are. A system prompt is in it once."""
     digests = data.map(lambda signals: signals.ragged(SENTENCE_FACTS).values[:, 2]).cpu()
-    order = torch.randperm(len(digests), generator=torch.Generator().manual_seed(0))
+    order = permutation(len(digests))
     digests = digests.where(digests > 0, -order)
     chosen = torch.zeros(len(digests), dtype=torch.bool)
     chosen[order[first_occurrences(digests[order])][:_MOST_SENTENCES]] = True

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shiftguard.core import Head, Reference, Signals
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.detectors.auto.columns import with_features_alone
 from shiftguard.detectors.base import Detector
 from shiftguard.models.probe import fit_probe
@@ -37,7 +38,7 @@ class ValidationSplit:
     def with_classes_left_out(self) -> Iterator["ValidationSplit"]:
         """Each quarter of the classes is unknown in turn."""
         present = self.fitting.labels.unique()
-        order = torch.randperm(len(present), generator=torch.Generator().manual_seed(0))
+        order = permutation(len(present))
         drawn = present[order[:_FOLD_CLASSES]]
         for left_out in drawn.tensor_split(min(_FOLDS, len(drawn))):
             kept = drawn[~torch.isin(drawn, left_out)].sort().values

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shiftguard.core.sizes import bytes_of
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.data import Batch
 from shiftguard.feedback.accuracy import Accuracy, AccuracyTally
 from shiftguard.feedback.clusters import NONE, Clusters
@@ -125,7 +126,7 @@ class Findings:
         """Of each flagged row. Cluster 0 is the largest."""
         if not self._flagged:
             return torch.zeros(0, dtype=torch.int64)
-        order = torch.randperm(len(self._flagged), generator=torch.Generator().manual_seed(0))
+        order = permutation(len(self._flagged))
         clusters = Clusters.fit(self.points(order[:_CLUSTERED_ROWS].sort().values.tolist()))
         return Clusters.by_size(torch.cat(list(map(clusters, self._blocks()))))
 
