@@ -5,31 +5,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from shiftguard.core import Ragged, Reference, Signals
+from shiftguard.core import Reference, Signals
 from shiftguard.core.signals import ENCODER
+from shiftguard.detectors._shared.wrapper import Wrapper
 from shiftguard.detectors.auto.taught import CAUSE, Taught
 from shiftguard.detectors.auto.validation import ValidationSplit
 from shiftguard.detectors.base import Detector
 from shiftguard.errors import ShiftguardError
-from shiftguard.models import Need, TappedModel
 
 
-class WithOutliers(Detector, tag="detector:with-outliers"):
+class WithOutliers(Wrapper, tag="detector:with-outliers"):
     """A fitted detector whose score rises for rows like the outliers. Others keep theirs."""
 
-    detector: Detector
     taught: Taught
     median: float  # of normal rows' scores
     unit: float
-
-    def __post_init__(self) -> None:
-        vars(self)["name"] = self.detector.name  # on the class, it would enter the registry
-
-    def __str__(self) -> str:
-        return str(self.detector)
-
-    def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        return self.detector.needs(model)
 
     def forward(self, signals: Signals) -> Tensor:
         own = self.detector.score(signals)
@@ -42,24 +32,6 @@ class WithOutliers(Detector, tag="detector:with-outliers"):
         found = self.detector.contributions(signals)
         found = found or {f"a high score from {self}": own - self.median}
         return found | {CAUSE: self.score(signals) - own}
-
-    @property
-    def explains(self) -> bool:
-        return self.detector.explains
-
-    def explain(self, signals: Signals) -> Ragged:
-        return self.detector.explain(signals)
-
-    @property
-    def has_heatmap(self) -> bool:
-        return self.detector.has_heatmap
-
-    def heatmap(self, signals: Signals) -> Tensor:
-        return self.detector.heatmap(signals)
-
-    @property
-    def extra_passes(self) -> bool:  # type: ignore[override]
-        return self.detector.extra_passes
 
 
 def with_outliers(detector: Detector, data: Reference) -> Detector:

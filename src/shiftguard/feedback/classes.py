@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from shiftguard.core import Column, Head, Ragged, Signals
 from shiftguard.detectors import Detector
+from shiftguard.detectors._shared.wrapper import Wrapper
 from shiftguard.models import Need, Run, TappedModel
 
 LEAST_EXAMPLES = 5
@@ -89,15 +90,11 @@ class _OfFirstProbe(Need):
         return self.need.read(replace(run, model=model, signals=signals))
 
 
-class OnFirstProbe(Detector, tag="on-first-probe"):
+class OnFirstProbe(Wrapper, tag="on-first-probe"):
     """A fitted detector that goes on reading the logits of the probe that it was fitted with."""
 
-    detector: Detector
     first: Head
     change: Head  # of the first probe's classes
-
-    def __post_init__(self) -> None:
-        """Its fields are no options of the user's, so they need no checks."""
 
     @classmethod
     def of(cls, detector: Detector, first: Head, probe: Head) -> "OnFirstProbe":
@@ -124,23 +121,5 @@ class OnFirstProbe(Detector, tag="on-first-probe"):
     def contributions(self, signals: Signals) -> dict[str, Tensor]:
         return self.detector.contributions(self.as_fitted(signals))
 
-    @property
-    def explains(self) -> bool:
-        return self.detector.explains
-
     def explain(self, signals: Signals) -> Ragged:
         return self.detector.explain(self.as_fitted(signals))
-
-    @property
-    def has_heatmap(self) -> bool:
-        return self.detector.has_heatmap
-
-    def heatmap(self, signals: Signals) -> Tensor:
-        return self.detector.heatmap(signals)
-
-    @property
-    def extra_passes(self) -> bool:  # type: ignore[override]
-        return self.detector.extra_passes
-
-    def __str__(self) -> str:
-        return str(self.detector)
