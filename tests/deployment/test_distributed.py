@@ -18,6 +18,7 @@ from shiftguard.cli import app
 from shiftguard.data import open_data
 from shiftguard.detectors import GradPCA
 from shiftguard.distributed import coordinated
+from shiftguard.guard.verdict import Verdict
 
 from helpers import (
     Setting,
@@ -252,12 +253,13 @@ def test_resumed_verdicts_equal_the_guards_own(tmp_path):
         return coordinated(guard, [open_data(rows, "text")], tmp_path)
 
     with pytest.raises(Killed), running() as coordinator:
-        verdicts = coordinator.verdicts(logits=True)
-        next(verdicts), next(verdicts)
+        batches = coordinator.judged(logits=True)
+        next(batches), next(batches)
         raise Killed
     guard.reset()
     with running() as coordinator:
-        parts = [x.columns(logits=True) for x in coordinator.verdicts(logits=True)]
-    found = pd.DataFrame({name: [x for part in parts for x in part[name]] for name in parts[0]})
+        parts = [judged for _, judged in coordinator.judged(logits=True)]
+    names = guard.fitted.column_names(guard.model)
+    found = Verdict.of(parts, names, guard.classes).to_pandas(logits=True)
     pd.testing.assert_frame_equal(found, expected)
     assert coordinator.resumed_rows == 8

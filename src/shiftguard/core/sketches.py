@@ -1,6 +1,6 @@
 """A few numbers for each input, which are close for inputs that are nearly the same."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -28,14 +28,14 @@ def sketch(inputs: Inputs) -> Tensor:
     main = inputs.main.cpu()
     if main.is_floating_point() or inputs.mask is None or main.shape != inputs.mask.shape:
         values = main.flatten(1).float()
-        return values @ _directions(_BUCKETS)[torch.arange(values.shape[1]) % _BUCKETS]
+        return values @ _directions()[torch.arange(values.shape[1]) % _BUCKETS]
     tokens = Ragged.from_padded(main, inputs.mask.cpu())
-    bags = row_sums(Ragged(_directions(_BUCKETS)[tokens.values % _BUCKETS], tokens.lengths))
+    bags = row_sums(Ragged(_directions()[tokens.values % _BUCKETS], tokens.lengths))
     bags = bags if inputs.windows is None else row_sums(Ragged(bags, inputs.windows))
     return F.normalize(bags, dim=1)
 
 
-@lru_cache(maxsize=1)
-def _directions(count: int) -> Tensor:
+@cache
+def _directions() -> Tensor:
     with torch.inference_mode(False):
-        return torch.randn(count, SIDE**2, generator=torch.Generator().manual_seed(0))
+        return torch.randn(_BUCKETS, SIDE**2, generator=torch.Generator().manual_seed(0))

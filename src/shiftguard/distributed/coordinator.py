@@ -21,7 +21,7 @@ from shiftguard.errors import ShiftguardError, require
 from shiftguard.guard.base import BaseGuard
 from shiftguard.guard.extraction import Extracted, SharedSource
 from shiftguard.guard.judging import watch
-from shiftguard.guard.verdict import Judged, Verdict
+from shiftguard.guard.verdict import Judged
 from shiftguard.models import Need
 
 _TURNS = 8  # batches for each rank between two exchanges, which evens out slow ones
@@ -57,13 +57,6 @@ class Coordinator:
         assert guard.adapter is None
         for batch, shard in self._lead(Job(task, 0, guard.fitted.batch_size)):
             yield batch, watch(guard.state, task.result(batch, shard))
-
-    def verdicts(self, logits: bool) -> Iterator[Verdict]:
-        """`Guard.stream` over the first source."""
-        guard = self.guard
-        for _, judged in self.judged(logits):
-            names = [x for x in guard.fitted.column_names(guard.model) if logits or x != "logits"]
-            yield Verdict.of([judged], names, guard.classes)
 
     def follow(self) -> Stop:
         """A round is computed before it is asked for, while the first rank is busy."""

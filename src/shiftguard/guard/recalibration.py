@@ -128,7 +128,7 @@ def _recalibrated(
         before = rows.data.map(partial(_judged_before, fitted)).cpu()
         _require_no_selection(before, old)
         new = rows.calibrated(fitted, _measured)
-        revision = stream.adapter.revision if stream.adapter else 0
+        revision = stream.revision
     assert new.threshold is not None and new.drift is not None
     stream.monitor, stream.calibrated_revision = DriftMonitor.on(new.drift), revision
 

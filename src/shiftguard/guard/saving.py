@@ -110,7 +110,7 @@ def read(folder: Path, kind: type[P]) -> P:
 def _read_files(folder: Path) -> tuple[Manifest, bytes]:
     """Starts again if a save has replaced the manifest, and deleted its tensors, meanwhile."""
     while True:
-        revision = _revision(folder / MANIFEST)
+        began_with = revision(folder)
         fields = json.loads((folder / MANIFEST).read_bytes())
         require(
             fields["format"] <= FORMAT,
@@ -121,12 +121,13 @@ def _read_files(folder: Path) -> tuple[Manifest, bytes]:
         try:
             return manifest, (folder / _TENSORS.format(manifest.checksum)).read_bytes()
         except FileNotFoundError:
-            if _revision(folder / MANIFEST) == revision:
+            if revision(folder) == began_with:
                 raise
 
 
-def _revision(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def revision(folder: Path) -> tuple[int, int]:
+    """Changes with every save."""
+    status = (folder / MANIFEST).stat()
     return status.st_ino, status.st_mtime_ns
 
 

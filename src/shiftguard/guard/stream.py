@@ -50,10 +50,13 @@ class Stream(Part, tag="stream"):
             self.calibrated_revision = None
 
     @property
+    def revision(self) -> int | None:
+        return self.adapter.revision if self.adapter else 0
+
+    @property
     def keeps_promise(self) -> bool:
         """Whether rows are answered by the function that the threshold was set for."""
-        revision = self.adapter.revision if self.adapter else 0
-        return revision is not None and revision == self.calibrated_revision
+        return self.revision is not None and self.revision == self.calibrated_revision
 
     @property
     def is_unadapted(self) -> bool:

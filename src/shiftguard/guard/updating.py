@@ -192,10 +192,10 @@ def _with_taught_probe(
 def _with_lessons(model: TappedModel, fitted: Fitted, outliers: Reference) -> Fitted:
     """The threshold comes from the calibration rows alone, scored again with the lessons."""
     assert fitted.retained is not None and fitted.threshold is not None
+    frequent = fitted.threshold.frequent
     fitted = replace(fitted, lessons=learn(fitted.retained).to(model.device))
     threshold = scored_rows(model, fitted).threshold(fitted.promise)
-    assert fitted.threshold is not None
-    threshold.frequent = frequent = fitted.threshold.frequent
+    threshold.frequent = frequent
     if frequent and len(outliers):  # a frequent input is never flagged, unless it is confirmed
         features = outliers.map(lambda signals: signals.features)
         normal = torch.cdist(frequent.centres, features).amin(1) > 2 * frequent.radii

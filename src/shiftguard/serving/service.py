@@ -63,7 +63,7 @@ class Service:
                 folder.close()
 
     async def verdicts(
-        self, request: Request, stream: str, logits: bool, heatmap: bool = False
+        self, request: Request, stream: str, logits: bool, heatmap: bool
     ) -> list[dict[str, Any]]:
         """A place in the queue is taken once the body has come, so a slow client holds none."""
         self._require_place()

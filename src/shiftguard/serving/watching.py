@@ -49,7 +49,6 @@ class GuardFolder:
 
     def _revision(self) -> tuple[int, int] | None:
         try:
-            status = (self.path / saving.MANIFEST).stat()
+            return saving.revision(self.path)
         except OSError:
             return None
-        return status.st_ino, status.st_mtime_ns

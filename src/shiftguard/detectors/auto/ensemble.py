@@ -34,8 +34,7 @@ class Ensemble(Detector):
     patches: ByPatch | None = fitted()
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        needs = [need for member in self._detectors for need in member.needs(model)]
-        return tuple(need for at, need in enumerate(needs) if need not in needs[:at])
+        return tuple(dict.fromkeys(x for member in self._detectors for x in member.needs(model)))
 
     def assemble(
         self, members: list[Detector], weights: Tensor, data: Reference, split: ValidationSplit
@@ -50,14 +49,14 @@ class Ensemble(Detector):
         self.scales = Scales.of(scores)
         scaled = self.scales(scores)
         values = torch.cat([scaled, split.known.map(log_lengths)], 1)
-        self.envelope = Envelope.of(values, scaled @ self.weights)
+        sums: Tensor = scaled @ self.weights
+        self.envelope = Envelope.of(values, sums)
         for at, member in enumerate(members):
             # These get no more than their weight: a mere blur takes inner layers far out.
             if isinstance(member, OnColumns):
                 self.envelope.margins[at] = 1e30
         shares = sorted(zip(self.weights.tolist(), map(str, members), strict=True), reverse=True)
         self.reasons = [", ".join(f"{share:.0%} {name}" for share, name in shares)]
-        sums: Tensor = scaled @ self.weights
         return sums
 
     def forward(self, signals: Signals) -> Tensor:
