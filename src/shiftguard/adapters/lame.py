@@ -29,7 +29,8 @@ class Lame(HeadAdapter):
         neighbours: How many are linked, or set the width of "rbf". Default 5.
 
     Raises:
-        UnsoundError: The stream starts with a single row, or as `HeadAdapter` does.
+        UnsoundError: The stream starts with a single row, or the model has no classes that exclude
+            each other.
     """
 
     name = "lame"

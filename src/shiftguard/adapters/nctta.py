@@ -60,7 +60,7 @@ class Nctta(GradientAdapter):
             false.
 
     Raises:
-        UnsoundError: As `GradientAdapter` does.
+        UnsoundError: The head is not linear, or as `GradientAdapter` does.
 
     Examples:
         >>> import torch, shiftguard as sg

@@ -20,8 +20,7 @@ class Tent(GradientAdapter):
     `reset_every`, `prior` and `min_rows`.
 
     Raises:
-        UnsoundError: The model has no normalisation layer, or no linear head whose classes exclude
-            each other.
+        UnsoundError: The model has no normalisation layer, or no classes that exclude each other.
 
     Examples:
         >>> import torch, shiftguard as sg

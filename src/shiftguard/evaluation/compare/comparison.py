@@ -56,7 +56,7 @@ def compare(
         train: More in-distribution data, for the probe and the detectors' statistics only.
         outliers: Examples of out-of-distribution inputs, to fit with.
         detectors: Names or configured detectors. By default, all that need one pass.
-        extra_passes: Adds those that run the model again, and AP-OOD for images.
+        extra_passes: Adds those that run the model again, and AP-OOD and PatchCore for images.
         false_alarms: The share of in-distribution inputs that a threshold may flag.
         certainty: The probability, over the calibration sample, that this share holds.
         batch_size: Rows at a time.

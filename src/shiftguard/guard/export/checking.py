@@ -15,7 +15,7 @@ from shiftguard.models.accelerate.branches import Question, answers
 from shiftguard.models.accelerate.engine import session_of
 from shiftguard.models.accelerate.passes import BATCH
 
-# None is the size that the graph was traced at. The last takes NEO past its warm-up.
+# The graph was traced at none of these sizes. The last takes NEO past its warm-up.
 BATCH_SIZES = (1, 2, 16)
 _LARGEST_BATCH, _MOST_WAYS = 512, 4
 TOLERANCE, INT8_TOLERANCE = 2e-3, 0.1  # in int8, a last bit can tip a rounding
