@@ -22,6 +22,7 @@ from shiftguard.data import open_data
 from shiftguard.guard.review.gallery import examples
 from shiftguard.guard.review.tally import Outlier
 from shiftguard.guard.review.timeline import ScoreSample, Timeline
+from shiftguard.modalities import Texts
 from shiftguard.report import CheckReport, comparison_page, stress_page
 
 from helpers import Setting, as_picture, blobs, image_folder, image_model, images, picture_transform
@@ -142,7 +143,7 @@ def test_a_heavy_token_of_a_long_text_is_shown_and_marked():
         {"text": "strange", "start": 6000, "end": 6007, "weight": 0.15},
     ]
     (example,) = examples(
-        [Outlier(1, 0, "0", text, None, 0, True, tokens)], open_data([text], "text")
+        [Outlier(1, 0, "0", text, None, 0, True, tokens)], open_data([text], "text"), Texts()
     )
     assert [x for x in example.spans if x.weight] == [("strange", 0.25), ("<word>", 1)]
     shown = "".join(piece.text for piece in example.spans)

@@ -108,8 +108,8 @@ class GradientAdapter(BatchNormAdapter):
             published rule. Default 16.
 
     Raises:
-        UnsoundError: The model has no classes that exclude each other, it has no layer to train, or
-            no gradient reaches those layers.
+        UnsoundError: The model has no classes that exclude each other, it has no layer to train, no
+            gradient reaches those layers, or "backbone" finds no linear head.
         ShiftguardError: `layers` matches nothing.
     """
 
