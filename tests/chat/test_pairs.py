@@ -12,6 +12,10 @@ from shiftguard.detectors import APOOD, MeanPooled, Perplexity
 from shiftguard.models import load_model
 from shiftguard.models.generation import OutputTokens
 
+from helpers import text_model
+from helpers import texts as topics
+from helpers import tokenizer as topic_tokenizer
+
 
 def columns(rows):
     return {"text": [x for x, _ in rows], "text_pair": [x for _, x in rows]}
@@ -86,6 +90,19 @@ def test_texts_with_labels_are_still_read_so():
     assert read([("card", "one with a long name")], ["one with a long name"]).items == ("card",)
     assert all(isinstance(x, sg.Pair) for x in read(pairs(20)).items)
     assert all(isinstance(x, sg.Pair) for x in read(pairs(2) * 10).items)
+
+
+def test_class_names_that_are_sentences_are_labels_wherever_the_classes_are_known():
+    names = ["Where is my card?", "Why was I charged?", "How do I pay?", "Who are you then?"]
+    normal, new = ([(x, names[y]) for x, y in zip(*topics(200, k), strict=True)] for k in (0, 1))
+    options = {"preprocess": topic_tokenizer(), "classes": names, "head": "probe"}
+    network = text_model("encoder")
+    guard = sg.Guard(network, detector="knn", **options).fit(normal)
+    review = guard.review(new)
+    assert review.accuracy > 0.5 and not review.estimated
+    assert guard.calibrate(new).last_move.accuracy > 0.5
+    assert sg.compare(network, normal, ["cat car"], detectors="msp", **options).standings
+    assert sg.stress(network, normal, adapters=(), shifts=(), **options).outcomes[0].accuracy > 0.5
 
 
 def test_tuples_that_may_be_either_are_refused():

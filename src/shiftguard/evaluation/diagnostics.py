@@ -50,7 +50,7 @@ def features_of(model: ModelLike, data: Any, **options: Any) -> Features:
         ShiftguardError: The model is no classifier, or no usable row has one of its labels.
     """
     tapped = load_model(model, **options)
-    source = open_data(data, tapped.modality)
+    source = open_data(data, tapped.modality, tapped.classes)
     with plain_tensors():
         batches = extracted_batches(tapped, source, (), tapped.modality.batch_size)
         extraction = Extraction.of(batches, labelled=True)

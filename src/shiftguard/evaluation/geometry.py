@@ -87,7 +87,8 @@ def ntk_alignment(
     require(isinstance(detector, GradPCA | None), "detector must be a sg.detectors.GradPCA.")
     detector = detector.fresh() if detector else GradPCA()
     tapped = load_model(model, **options)
-    job = Job(open_data(data, tapped.modality), needs=detector.needs(tapped), checked=[detector])
+    source = open_data(data, tapped.modality, tapped.classes)
+    job = Job(source, needs=detector.needs(tapped), checked=[detector])
     with plain_tensors():
         rows = read_rows(tapped, job).fitting
         require(len(rows) >= _FEW_ROWS, f"This takes {_FEW_ROWS} rows, and has {len(rows)}.")

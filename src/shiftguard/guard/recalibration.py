@@ -92,7 +92,7 @@ def _recalibrated(
 ) -> tuple[Fitted, ThresholdMove]:
     """The stream goes on with a new monitor. If this fails, it stays as it was."""
     require(verdict_records(data) is None, f"This is a table of verdicts. {_NO_SAMPLE}")
-    source = open_data(data, model.modality)
+    source = open_data(data, model.modality, model.classes)
     assert fitted.threshold is not None
     _require_enough(source.size, fitted.promise)
 

@@ -82,7 +82,7 @@ def compare(
     batch_size = batch_size or tapped.modality.batch_size
 
     def read(given: Any) -> Source | None:
-        return None if given is None else open_data(given, tapped.modality)
+        return None if given is None else open_data(given, tapped.modality, tapped.classes)
 
     named = isinstance(unknown, Mapping) and all(
         name not in _COLUMN_KEYS or isinstance(x, Data | str | Path) for name, x in unknown.items()
@@ -97,7 +97,7 @@ def compare(
             needs |= dict.fromkeys((*detector.needs(tapped), *detector.wishes(tapped)))
 
     with plain_tensors():
-        normal = open_data(held_out, tapped.modality)
+        normal = open_data(held_out, tapped.modality, tapped.classes)
         job = Job(normal, read(train), read(outliers), promise, batch_size, needs)
         data = read_rows(tapped, replace(job, tested=known is None))
         needs = dict.fromkeys(data.needs)

@@ -105,8 +105,13 @@ def stress(
     require(isinstance(shifted, Mapping | None), "shifted maps a name to each dataset or function.")
     kinds, chosen = _stream_kinds(streams, unknown is not None), _adapters(adapters)
     tapped = load_model(model, **model_options)
-    normal, ood = (x if x is None else open_data(x, tapped.modality) for x in (held_out, unknown))
-    tapped, (source, normal) = settled(tapped, [open_data(data, tapped.modality), normal])
+
+    def opened(given: Any) -> Source:
+        return open_data(given, tapped.modality, tapped.classes)
+
+    normal = None if held_out is None else opened(held_out)
+    ood = None if unknown is None else open_data(unknown, tapped.modality)
+    tapped, (source, normal) = settled(tapped, [opened(data), normal])
     assert source is not None
     made = named_shifts(
         tapped.modality, _listed(() if shifts is None and shifted else shifts), severity
@@ -115,7 +120,7 @@ def stress(
     taken = own.keys() & {CLEAN, *made}
     require(not taken, f"Two shifts are named {min(taken, default='')!r}. Rename your own.")
     require(clean or made or own, "There is nothing to run. Name a shift, or leave clean=True.")
-    sources = {name: open_data(x, tapped.modality) for name, x in own.items() if not callable(x)}
+    sources = {name: opened(x) for name, x in own.items() if not callable(x)}
     for extra in filter(None, (*sources.values(), ood)):
         same = for_source(tapped.modality, extra) is tapped.modality
         require(same, f"{extra.name} has a value_range of its own. State one for all the data.")

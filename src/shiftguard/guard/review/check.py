@@ -42,7 +42,7 @@ class CheckReport(Tally):
 
     def __init__(self, guard: BaseGuard, data: Any, title: str | None = None) -> None:
         super().__init__()
-        self._guard, self._source = guard, open_data(data, guard.model.modality)
+        self._guard, self._source = guard, open_data(data, guard.model.modality, guard.classes)
         self._title = title or self._source.name
         self._earlier_rows = 0 if guard.drift is None else guard.drift.rows
         self._scores, self._timeline = ScoreSample(), Timeline()

@@ -80,7 +80,7 @@ class Review:
 
 def review(guard: BaseGuard, inputs: Any) -> Review:
     findings = Findings(guard.new_stream(), clustered=True)
-    source, batches = open_data(inputs, guard.model.modality), []
+    source, batches = open_data(inputs, guard.model.modality, guard.classes), []
     report = CheckReport.of(findings, source)
     for batch, judged in findings.guard.judged(source):
         batches.append(findings.add(batch, judged))
