@@ -34,7 +34,8 @@ class Ensemble(Detector):
     patches: ByPatch | None = fitted()
 
     def needs(self, model: TappedModel) -> tuple[Need, ...]:
-        return tuple(dict.fromkeys(x for member in self._detectors for x in member.needs(model)))
+        needs = [need for member in self._detectors for need in member.needs(model)]
+        return tuple(need for at, need in enumerate(needs) if need not in needs[:at])
 
     def assemble(
         self, members: list[Detector], weights: Tensor, data: Reference, split: ValidationSplit
