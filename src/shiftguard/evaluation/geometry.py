@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from shiftguard.core import Reference, plain_tensors
 from shiftguard.core.stats.ranks import auroc
+from shiftguard.core.stats.sampling import permutation
 from shiftguard.data import open_data
 from shiftguard.detectors import GradPCA
 from shiftguard.errors import require
@@ -86,7 +87,8 @@ def ntk_alignment(
     require(isinstance(detector, GradPCA | None), "detector must be a sg.detectors.GradPCA.")
     detector = detector.fresh() if detector else GradPCA()
     tapped = load_model(model, **options)
-    job = Job(open_data(data, tapped.modality), needs=detector.needs(tapped), checked=[detector])
+    source = open_data(data, tapped.modality, tapped.classes)
+    job = Job(source, needs=detector.needs(tapped), checked=[detector])
     with plain_tensors():
         rows = read_rows(tapped, job).fitting
         require(len(rows) >= _FEW_ROWS, f"This takes {_FEW_ROWS} rows, and has {len(rows)}.")
@@ -108,7 +110,7 @@ def _separation(detector: GradPCA, rows: Reference, fitting: Tensor) -> float:
     if (sizes >= rows.labels.bincount()[rows.labels].median() / 10).sum() < 3:
         return math.nan
     found = []
-    classes = classes[torch.randperm(len(classes), generator=torch.Generator().manual_seed(0))]
+    classes = classes[permutation(len(classes))]
     for third in range(3):
         out = torch.isin(rows.labels, classes[third::3])
         known, unknown = rows[~fitting & ~out], rows[~fitting & out]

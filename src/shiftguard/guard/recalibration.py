@@ -92,7 +92,7 @@ def _recalibrated(
 ) -> tuple[Fitted, ThresholdMove]:
     """The stream goes on with a new monitor. If this fails, it stays as it was."""
     require(verdict_records(data) is None, f"This is a table of verdicts. {_NO_SAMPLE}")
-    source = open_data(data, model.modality)
+    source = open_data(data, model.modality, model.classes)
     assert fitted.threshold is not None
     _require_enough(source.size, fitted.promise)
 
@@ -128,7 +128,7 @@ def _recalibrated(
         before = rows.data.map(partial(_judged_before, fitted)).cpu()
         _require_no_selection(before, old)
         new = rows.calibrated(fitted, _measured)
-        revision = stream.adapter.revision if stream.adapter else 0
+        revision = stream.revision
     assert new.threshold is not None and new.drift is not None
     stream.monitor, stream.calibrated_revision = DriftMonitor.on(new.drift), revision
 

@@ -56,7 +56,7 @@ def compare(
         train: More in-distribution data, for the probe and the detectors' statistics only.
         outliers: Examples of out-of-distribution inputs, to fit with.
         detectors: Names or configured detectors. By default, all that need one pass.
-        extra_passes: Adds those that run the model again, and AP-OOD for images.
+        extra_passes: Adds those that run the model again, and AP-OOD and PatchCore for images.
         false_alarms: The share of in-distribution inputs that a threshold may flag.
         certainty: The probability, over the calibration sample, that this share holds.
         batch_size: Rows at a time.
@@ -82,7 +82,7 @@ def compare(
     batch_size = batch_size or tapped.modality.batch_size
 
     def read(given: Any) -> Source | None:
-        return None if given is None else open_data(given, tapped.modality)
+        return None if given is None else open_data(given, tapped.modality, tapped.classes)
 
     named = isinstance(unknown, Mapping) and all(
         name not in _COLUMN_KEYS or isinstance(x, Data | str | Path) for name, x in unknown.items()
@@ -97,7 +97,7 @@ def compare(
             needs |= dict.fromkeys((*detector.needs(tapped), *detector.wishes(tapped)))
 
     with plain_tensors():
-        normal = open_data(held_out, tapped.modality)
+        normal = open_data(held_out, tapped.modality, tapped.classes)
         job = Job(normal, read(train), read(outliers), promise, batch_size, needs)
         data = read_rows(tapped, replace(job, tested=known is None))
         needs = dict.fromkeys(data.needs)
