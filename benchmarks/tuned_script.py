@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from shiftguard.models.accelerate.conversion import PASS_OPSET, converted
+from shiftguard.models.accelerate.conversion import PASS_OPSET, traced
 
 from common import cached, timm_model
 
@@ -27,7 +27,7 @@ def bare_session(name, module, example):
         from onnxscript import ir
 
         axes = [{0: "batch", 1: "tokens"} if x.ndim == 2 else {0: "batch"} for x in example]
-        exported = converted(module(), example, dynamic_shapes=axes, opset_version=PASS_OPSET)
+        exported = traced(module(), example, dynamic_shapes=axes, opset_version=PASS_OPSET).model
         return ir.to_proto(exported).SerializeToString()
 
     session = onnxruntime.InferenceSession(cached(f"onnx-{name.replace('/', '_')}", graph))

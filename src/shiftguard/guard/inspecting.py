@@ -17,9 +17,9 @@ from shiftguard.modalities import Images, Modality
 from shiftguard.modalities.image.decoding import extremes, upright_size
 from shiftguard.modalities.image.values import ValueRange
 from shiftguard.models import Need, TappedModel
+from shiftguard.models.encoder import GENERAL_CLASSES
 from shiftguard.models.patches import Patches, WholeImageNeed
 
-_GENERAL_CLASSES = 1000  # such a classifier is also used as a backbone, for any images
 _COLOURFUL = 0.08  # of the pixels' spread; photos of many things give about 0.2
 _FAR = 3.5  # interquartile ranges above the upper quartile
 _FEWEST = 30  # rows, to tell their quartiles
@@ -107,7 +107,7 @@ def warn_of_odd_parts(fitted: Fitted) -> None:
 
 def _is_no_class(model: TappedModel, label: Label) -> bool:
     """As the name of a folder `good`, for a classifier that serves as a backbone."""
-    general = model.logit_task and model.logit_count >= _GENERAL_CLASSES
+    general = model.logit_task and model.logit_count >= GENERAL_CLASSES
     return bool(general) and canonical(label) not in map(canonical, model.classes or ())
 
 
@@ -138,7 +138,7 @@ def _for_peeking(modality: Modality, batch: Batch) -> Modality:
 def _may_lack_classes(model: TappedModel, inputs: Inputs) -> bool:
     if model.logit_task is None:
         return not (model.probed or model.class_names)
-    return model.logit_count >= _GENERAL_CLASSES and _kind(inputs) == "alike"
+    return model.logit_count >= GENERAL_CLASSES and _kind(inputs) == "alike"
 
 
 def _kind(inputs: Inputs, sizes: Sequence[tuple[int, int]] = ()) -> Classless:

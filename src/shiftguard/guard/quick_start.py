@@ -34,7 +34,7 @@ log = logging.getLogger("shiftguard")
 
 class Briefs(Part, tag="briefs"):
     model: Brief
-    encoder: Brief | None
+    encoder: Brief | None = None
 
 
 def load_quickly(folder: Path, device: str | None) -> Guard | None:
@@ -61,9 +61,10 @@ def leave_briefs(folder: Path, guard: Guard) -> None:
             require_suitable(model.encoder, ())
         place, record = _place(folder), ModelRecord.of(model)
         with plain_tensors():
-            own = _brief(model, record, needs)
-            second = model.encoder and record.encoder and _brief(model.encoder, record.encoder, ())
-        saving.write(place, Briefs(own, second))
+            briefs = Briefs(_brief(model, record, needs))
+            if model.encoder and record.encoder:
+                briefs.encoder = _brief(model.encoder, record.encoder, ())
+        saving.write(place, briefs)
         for old in sorted(place.parent.iterdir(), key=os.path.getmtime)[:-_KEPT]:
             shutil.rmtree(old)
     except Exception as error:  # of the model's code on seeded inputs, or of the disk

@@ -30,7 +30,6 @@ from shiftguard.guard.splitting import grouped, too_few_groups
 from shiftguard.guard.stream import Stream
 from shiftguard.models import TappedModel
 from shiftguard.models.by_sentence import SENTENCE_FACTS
-from shiftguard.models.probe import NamedProbe
 
 _TRIED_ROWS = 256  # on which an adapter finds out what suits the data
 _NEAR_CHANCE = 0.2  # of the way from chance to 100%
@@ -196,8 +195,8 @@ def _spreads(old: Threshold, new: Threshold) -> float:
 def _labels(model: TappedModel, read: Extraction) -> Tensor:
     if not (model.classes and read.labels.present()):
         return torch.full_like(read.predictions, UNLABELLED if "label" in model.answers else 0)
-    learnt = model.probe and not isinstance(model.probe, NamedProbe)
-    return (read.labels.own_indices if learnt else read.labels.indices)(model.classes)
+    indices = read.labels.own_indices if model.has_learnt_classes else read.labels.indices
+    return indices(model.classes)
 
 
 def _accuracy(model: TappedModel, labels: Tensor, predictions: Tensor) -> float | None:

@@ -15,7 +15,7 @@ from shiftguard.models import texts
 from shiftguard.models.dual_encoder import is_zero_shot
 from shiftguard.models.tapped import TappedModel
 
-_GENERAL_CLASSES = 1000  # a model that tells as many apart has general features of its own
+GENERAL_CLASSES = 1000  # a model that tells as many apart has general features of its own
 
 
 def split_encoder(given: Any) -> tuple[Any, Any]:
@@ -63,7 +63,7 @@ def paired_with(model: TappedModel, encoder: TappedModel) -> TappedModel:
 
 def suggested_encoder(model: TappedModel) -> str | None:
     """A model that was trained for a few classes has discarded what would tell others apart."""
-    narrow = model.logit_task and not model.probed and model.logit_count < _GENERAL_CLASSES
+    narrow = model.logit_task and not model.probed and model.logit_count < GENERAL_CLASSES
     general = model.encoder or is_zero_shot(model.module)
     return model.modality.general_encoder if narrow and not general else None
 

@@ -8,7 +8,7 @@ from torch import Tensor, jit, nn
 
 from shiftguard.core import Inputs
 from shiftguard.errors import UnsoundError
-from shiftguard.models.heads import main_output
+from shiftguard.models.heads import states_in
 from shiftguard.models.tapped import TappedModel
 
 _MOST_SPECIAL = 16  # class, distillation and register tokens, which come first
@@ -23,7 +23,7 @@ def first_stride(module: nn.Module) -> int:
 
 def token_grid(output: Any, pixels: Tensor, stride: int) -> tuple[int, int, int] | None:
     """How many special tokens a layer's output starts with, and its patches down and across."""
-    states, (rows, _, height, width) = _states(output), pixels.shape
+    states, (rows, _, height, width) = states_in(output), pixels.shape
     if not isinstance(states, Tensor) or states.ndim not in (3, 4) or states.shape[0] != rows:
         return None
     if states.ndim == 4:
@@ -39,7 +39,7 @@ def token_grid(output: Any, pixels: Tensor, stride: int) -> tuple[int, int, int]
 
 def as_feature_map(output: Any, pixels: Tensor, stride: int) -> Tensor | None:
     """[rows, down, across, width], from tokens or from a map with its channels first or last."""
-    states = _states(output)
+    states = states_in(output)
     if isinstance(states, Tensor) and states.ndim == 4 and states.shape[0] == pixels.shape[0]:
         return states.permute(0, 2, 3, 1) if _has_channels_first(states, pixels) else states
     if (grid := token_grid(output, pixels, stride)) is None:
@@ -55,7 +55,7 @@ def patch_layers(model: TappedModel, example: Inputs) -> tuple[str, ...]:
     def note(path: str, output: Any) -> None:
         found = as_feature_map(output, example.main, stride)
         if found is not None and found.shape[3] >= _LEAST_WIDTH and min(found.shape[1:3]) > 1:
-            maps[path] = found.shape[1], _states(output).ndim == 3
+            maps[path] = found.shape[1], states_in(output).ndim == 3
 
     layers = {k: x for k, x in model.module.named_modules() if not isinstance(x, jit.ScriptModule)}
     readers = [(path, partial(note, path)) for path in layers if path]
@@ -81,10 +81,6 @@ def patch_layers(model: TappedModel, example: Inputs) -> tuple[str, ...]:
 def _last_outermost(paths: list[str]) -> str:
     """Of paths in the order in which their layers finish."""
     return min(reversed(paths), key=lambda path: path.count("."))
-
-
-def _states(output: Any) -> Any:
-    return main_output(getattr(output, "last_hidden_state", output))
 
 
 def _has_channels_first(states: Tensor, pixels: Tensor) -> bool:

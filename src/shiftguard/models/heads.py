@@ -152,6 +152,11 @@ def main_output(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
+def states_in(output: Any) -> Any:
+    """What a layer returns for each position."""
+    return main_output(getattr(output, "last_hidden_state", output))
+
+
 def tensors_in(output: Any, keys: Keys = ()) -> dict[Keys, Tensor]:
     """Every tensor that a model returns, in order."""
     items: Any

@@ -15,7 +15,8 @@ from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality, Vectors
 from shiftguard.modalities.image.recipe import ImageRecipe
-from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
+from shiftguard.modalities.text.texts import TextFunction
+from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import hub, sentences, texts, zero_shot
 from shiftguard.models.checkpoints import load_checkpoint
 from shiftguard.models.copies import structural_copy

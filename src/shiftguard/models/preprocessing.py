@@ -12,7 +12,7 @@ from shiftguard.errors import ShiftguardError, first_line, require
 from shiftguard.modalities import Modality
 from shiftguard.modalities.image.preprocessing import ImageFunction, TimmTransform
 from shiftguard.modalities.image.recipe import as_recipe
-from shiftguard.modalities.text.tokenizer import TextFunction
+from shiftguard.modalities.text.texts import TextFunction
 from shiftguard.models.augmentation import require_repeatable
 from shiftguard.models.hub import as_processor, is_transformer
 from shiftguard.models.randomness import generators_kept

@@ -12,7 +12,8 @@ from shiftguard.core.digests import digest
 from shiftguard.core.head import Task
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.modalities import Modality, Vectors
-from shiftguard.modalities.text.tokenizer import TextFunction, Tokenizer
+from shiftguard.modalities.text.texts import TextFunction
+from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models import texts, zero_shot
 from shiftguard.models.accelerate.int8 import Int8
 from shiftguard.models.checkpoints import UNUSED_BY_ENCODERS

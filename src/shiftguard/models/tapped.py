@@ -68,6 +68,11 @@ class TappedModel(Runner):
         return self.class_names
 
     @property
+    def has_learnt_classes(self) -> bool:
+        """Whether its classes are a probe's labels, and not names that the user has given."""
+        return self.probe is not None and not isinstance(self.probe, NamedProbe)
+
+    @property
     def answers(self) -> list[str]:
         """The columns of a verdict that the model gives."""
         task = self.logit_task
@@ -134,8 +139,7 @@ class TappedModel(Runner):
         self.require_unchanged(exactly=True)
         other = self
         if self.probed:
-            named = self.probe is None or isinstance(self.probe, NamedProbe)
-            other = self.with_probe(None, self.class_names if named else None)
+            other = self.with_probe(None, None if self.has_learnt_classes else self.class_names)
         if self.signature is not None:  # the new data may have another shape
             other = copy.copy(other)
             other.example = other.signature = other.twin = other.width = other.int8 = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Column, Ragged
 from shiftguard.errors import UnsoundError, require
-from shiftguard.models.heads import main_output
+from shiftguard.models.heads import states_in
 from shiftguard.models.hub import is_transformer, path_of, stack_of
 from shiftguard.models.tap import submodule
 from shiftguard.models.tapped import Need, Run, TappedModel
@@ -55,7 +55,7 @@ def _find_layer(module: Any, layer: Layer, method: str, decoder: bool) -> str:
 
 def states_of(output: Any, path: str) -> Tensor:
     """[rows, tokens, width]. The positions of a feature map count as tokens."""
-    states = main_output(getattr(output, "last_hidden_state", output))
+    states = states_in(output)
     require(
         isinstance(states, Tensor) and states.ndim in (3, 4),
         f"The layer {path!r} does not return [rows, tokens, width]. Pass another as layer=.",

@@ -20,7 +20,6 @@ from shiftguard.feedback.clusters import NONE, Clusters
 from shiftguard.feedback.space import nearest
 from shiftguard.guard.base import BaseGuard
 from shiftguard.guard.verdict import Judged, Verdict
-from shiftguard.models.probe import NamedProbe
 
 NEIGHBOURS = 3
 _CLUSTERED_ROWS = 1500
@@ -45,7 +44,7 @@ class Findings:
         more = ("top", "point") if clustered and fitted.detector else ("top",)
         self.guard = guard.with_stream(guard.state)
         self.guard.fitted = replace(fitted, more_columns=more)
-        learnt = bool(model.probe) and not isinstance(model.probe, NamedProbe)
+        learnt = model.has_learnt_classes
         self._accuracy = AccuracyTally(learnt, bool(fitted.detector), fitted.estimator)
         self.rows, self.adapted = 0, False
         self.sample: list[Sampled] = []

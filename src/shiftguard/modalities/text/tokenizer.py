@@ -17,10 +17,8 @@ from shiftguard.modalities.base import is_ready
 from shiftguard.modalities.text.chat import Chat
 from shiftguard.modalities.text.rows import Conversation, Form, Pair, Turn, form_of, has_response
 from shiftguard.modalities.text.sentences import Habits, Splitter, token_kinds
-from shiftguard.modalities.text.texts import MAX_CHARACTERS, TextFunction, Texts
+from shiftguard.modalities.text.texts import Texts
 from shiftguard.modalities.text.windows import Frame, Padding, by_length
-
-__all__ = ["MAX_CHARACTERS", "TextFunction", "Texts", "Tokenizer"]
 
 _FORMS = {"text": "single texts", "pair": "pairs", "messages": "conversations"}
 

@@ -26,10 +26,6 @@ PASS_OPSET = 23  # the first with attention as one operator
 _SIZES = {0: 3, 1: 7}  # of the free axes; the exporter would take 1 for a constant
 
 
-def converted(module: nn.Module, arguments: Sequence[Tensor], **options: Any) -> ir.Model:
-    return traced(module, arguments, **options).model
-
-
 def traced(module: nn.Module, tensors: Sequence[Tensor], **options: Any) -> ONNXProgram:
     with quiet():
         program = torch.onnx.export(module, tuple(tensors), verbose=False, **options)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from shiftguard.core import Inputs, Signals
 from shiftguard.modalities import Vectors
-from shiftguard.models.heads import main_output
+from shiftguard.models.heads import states_in
 from shiftguard.models.runner import Need, Run, Runner
 from shiftguard.models.tap import Call, Taps
 
@@ -57,8 +57,7 @@ def shown(run: Run, needs: Collection[Need]) -> Shown:
     found |= {} if run.signals.logits is None else {"logits": run.signals.logits}
     found |= {_pooled_name(*key): x for key, x in run.pooled.items()}
     for path in (path for need in needs for path in need.recorded_layers()):
-        output = run.calls[path][-1].output
-        found[_output_name(path)] = main_output(getattr(output, "last_hidden_state", output))
+        found[_output_name(path)] = states_in(run.calls[path][-1].output)
     return found
 
 
