@@ -153,3 +153,18 @@ def test_precision_casts_as_the_library_does(kind, precision, tmp_path):
 
     assert types(sg.load(tmp_path / "guard").model.module) == types(theirs)
     assert signals(guard).logits.isfinite().all()
+
+
+def test_a_model_may_rewrite_a_table_of_its_own():
+    """As LongRoPE does its frequencies, in a buffer that is no part of the checkpoint."""
+
+    class Rewriting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * self.table.copy_(torch.full((8,), 2.0)))
+
+    model, rows = Rewriting(8, 3), torch.randn(200, 8)
+    model.register_buffer("table", torch.ones(8), persistent=False)
+    guard = sg.Guard(model).fit(rows)
+    logits = guard(rows).logits
+    assert (model.table == 1).all()
+    torch.testing.assert_close(logits, nn.functional.linear(2 * rows, model.weight, model.bias))

@@ -15,6 +15,7 @@ from onnxscript import ir
 
 import shiftguard as sg
 from shiftguard.core.digests import digest
+from shiftguard.guard import quick_start
 from shiftguard.guard.quick_start import leave_briefs, load_quickly
 from shiftguard.models import record
 from shiftguard.models.accelerate import conversion, graphs, shipping
@@ -82,17 +83,25 @@ def text_guard(tmp_path):
     return guard, briefed(guard, tmp_path / "guard")
 
 
-@pytest.mark.parametrize("kind", ["classifier", "probe", "tokens", "encoder="])
+@pytest.mark.parametrize("kind", ["classifier", "prefix", "probe", "tokens", "encoder="])
 def test_texts_get_the_modules_verdicts_without_it(kind, tmp_path, openings):
     own = text_folder(
         tmp_path / "model", "encoder" if kind in ("probe", "tokens") else "classifier"
     )
     encoder = text_folder(tmp_path / "second", "encoder") if kind == "encoder=" else None
-    guard = sg.Guard(own, encoder=encoder, detector="ap-ood" if kind == "tokens" else "auto")
+    detector, prefix = "ap-ood" if kind == "tokens" else "auto", "cat dog " * (kind == "prefix")
+    guard = sg.Guard(own, encoder=encoder, detector=detector, prefix=prefix)
     guard.fit(texts(200) if kind == "probe" else texts(200)[0])
     quick = load_quickly(briefed(guard, tmp_path / "guard"), "cpu")
     for rows in (TEXTS, *([x] for x in TEXTS[-3:])):
         assert_same_verdicts(quick(rows), guard(rows), tolerance=2e-3)
+    assert not openings
+
+
+def test_heatmaps_too(tmp_path, openings):
+    guard = sg.Guard(timm_folder(tmp_path / "model"), detector="patchcore").fit(pictures(120))
+    quick, rows = load_quickly(briefed(guard, tmp_path / "guard"), "cpu"), pictures(5, seed=1)
+    torch.testing.assert_close(quick(rows).heatmap, guard(rows).heatmap, atol=0.01, rtol=0.01)
     assert not openings
 
 
@@ -119,22 +128,34 @@ def test_a_graph_that_fails_its_trial_never_answers(text_guard, openings):
     assert len(openings) == 1
 
 
-@pytest.mark.parametrize("change", ["weights", "weights, at the same time", "config", "guard"])
+@pytest.mark.parametrize("change", ["weights", "places", "config", "config, in a job", "guard"])
 def test_a_changed_file_is_loaded_in_the_usual_way(change, text_guard, tmp_path):
+    """Even if it keeps its size and its time, as in a reproducible build."""
     guard, folder = text_guard
-    file, config = tmp_path / "model/model.safetensors", tmp_path / "model/config.json"
+    file = tmp_path / "model" / ("config.json" if "config" in change else "model.safetensors")
+    before = file.stat()
     assert load_quickly(folder, "cpu")
-    if change == "config":
-        config.write_text(config.read_text().replace('"gelu"', '"relu"'))
+    if "config" in change:
+        file.write_text(file.read_text().replace('"gelu"', '"relu"'))
     elif change == "guard":
         guard.calibrate(false_alarms=0.2).save(folder)
     else:
-        before, weights = file.stat(), safetensors.torch.load(file.read_bytes())
-        weights["classifier.bias"] += 1
+        weights = safetensors.torch.load(file.read_bytes())
+        one, other = (f"bert.encoder.layer.{at}.output.dense.weight" for at in (0, 1))
+        weights[one], weights[other] = weights[other], weights[one] + (change == "weights")
         safetensors.torch.save_file(weights, file, {"format": "pt"})
-        if change != "weights":
-            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if "in a job" in change:
+        leave_briefs(folder, guard)
     assert load_quickly(folder, "cpu") is None
+
+
+def test_a_damaged_brief_is_made_again(text_guard):
+    guard, folder = text_guard
+    (quick_start._place(folder) / "guard.json").write_text("[]")
+    assert load_quickly(folder, "cpu") is None
+    leave_briefs(folder, guard)
+    assert load_quickly(folder, "cpu")
 
 
 def test_what_needs_the_module_gets_no_brief(tmp_path):

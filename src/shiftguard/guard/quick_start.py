@@ -64,6 +64,7 @@ def leave_briefs(folder: Path, guard: Guard) -> None:
             briefs = Briefs(_brief(model, record, needs))
             if model.encoder and record.encoder:
                 briefs.encoder = _brief(model.encoder, record.encoder, ())
+        shutil.rmtree(place, ignore_errors=True)  # which may be damaged
         saving.write(place, briefs)
         for old in sorted(place.parent.iterdir(), key=os.path.getmtime)[:-_KEPT]:
             shutil.rmtree(old)
@@ -84,6 +85,7 @@ def _with_stand_ins(folder: Path) -> Guard:
 
     @cache
     def opened() -> TappedModel:
+        log.info("The model's library is loaded, since a batch or a method needs the module.")
         with plain_tensors():
             return saved.restore(folder, None, None, "cpu")[0]
 

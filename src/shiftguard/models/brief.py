@@ -7,7 +7,6 @@ checked. The weights stay in the model's file, where they are found by their dig
 
 from collections.abc import Collection
 from itertools import product
-from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
@@ -20,7 +19,7 @@ from shiftguard.modalities.image.recipe import ImageRecipe
 from shiftguard.modalities.text.tokenizer import Tokenizer
 from shiftguard.models.accelerate import graphs, passes
 from shiftguard.models.accelerate.shipping import weights_of
-from shiftguard.models.fingerprints import Digests, by_digest
+from shiftguard.models.fingerprints import Digests, digest_of
 from shiftguard.models.loading import Origin
 from shiftguard.models.repository import Repository
 from shiftguard.models.runner import Need, Run
@@ -28,7 +27,6 @@ from shiftguard.models.tapped import TappedModel
 from shiftguard.parts import Part
 
 _WEIGHTS = "model.safetensors"
-_FILES = ("*.json", "*.safetensors", "*/config.json", "*/*.safetensors")  # that make the module
 _LENGTHS = [2**power + 1 for power in range(1, 10)]  # one of each class of size
 _KEPT_VALUES = 4096  # of each answer
 
@@ -44,12 +42,13 @@ class Trial(Part, tag="trial"):
 
 class Brief(Part, tag="brief"):
     name: str
-    folder: str
-    files: dict[str, str]  # their sizes and times
+    file: str  # of the weights
+    settings: str | None
     origin: dict[str, Any]
     digests: Digests
     width: int
-    token_layers: dict[str, str]
+    facts: dict[str, Any]
+    in_file: Digests | None = None  # by the names that the weights have there
     graph: str | None = None  # a model in int8 brings its own
     layout: str | None = None  # of the inputs that it takes
     layers: tuple[str, ...] = ()  # that it shows
@@ -68,23 +67,27 @@ class Brief(Part, tag="brief"):
         path = Repository(model.name, origin.revision).find(_WEIGHTS)
         require(path, f"it has no {_WEIGHTS}")
         assert path is not None
-        facts = (vars(origin), digests, model.width, model.token_layers)
-        brief = cls(model.name, str(path.parent), _stamps(path.parent), *facts)
+        known = (model.settings, vars(origin), digests, model.width, model.facts)
+        brief = cls(model.name, str(path), *known)
         saved = model.module.state_dict()
         brief.tables = {k: x for k, x in weights_of(model.module).items() if k not in saved}
-        brief.weights()
+        brief.in_file = {k: digest_of(x) for k, x in safetensors.torch.load_file(path).items()}
+        require({*brief.in_file.values()} >= {*digests.values()}, "its library converts weights")
         if not model.int8:
             brief._try(model, needs)
         return brief
 
-    @property
-    def is_current(self) -> bool:
-        return self.files == _stamps(Path(self.folder))
-
     def weights(self) -> dict[str, Tensor]:
-        """By their names in the module, whatever the file calls them."""
-        found = by_digest(safetensors.torch.load_file(Path(self.folder, _WEIGHTS)).values())
-        require(found.keys() >= set(self.digests.values()), "its library converts the weights")
+        """By their names in the module, whatever the file calls them.
+
+        Raises:
+            ShiftguardError: The model's files have changed.
+        """
+        tensors = safetensors.torch.load_file(self.file)
+        in_file = {name: digest_of(x) for name, x in tensors.items()}
+        settings = Repository(self.name, self.origin["revision"]).settings_digest()
+        require((settings, in_file) == (self.settings, self.in_file), "its files have changed")
+        found = {in_file[name]: x for name, x in tensors.items()}
         return {name: found[x] for name, x in self.digests.items()} | (self.tables or {})
 
     def _try(self, model: TappedModel, needs: Collection[Need]) -> None:
@@ -103,10 +106,12 @@ def seeded_inputs(model: TappedModel, rows: int, tokens: int) -> Inputs:
         (spec,) = (model.signature or {}).values()
         return Inputs((torch.randn(rows, *spec["shape"], generator=random),))
     backend, texts = tokenizer.backend, []
+    least = tokenizer.frame.before + tokenizer.frame.after + 1
     for row in range(1, rows + 1):  # the second is shorter, and so padded
         drawn = torch.randint(backend.get_vocab_size(), (2 * tokens,), generator=random)
-        words = backend.encode(f"a {backend.decode(drawn.tolist())}", add_special_tokens=False)
-        words.truncate(max(1, tokens // row - len(backend.encode(""))))
+        text = f"{tokenizer.prefix}a {backend.decode(drawn.tolist())}"
+        words = backend.encode(text, add_special_tokens=False)
+        words.truncate(max(least, tokens // row) - len(backend.encode("")))
         texts.append(backend.post_process(words))
     return tokenizer.collate(texts).entries(slice(None))
 
@@ -127,8 +132,3 @@ def require_suitable(model: TappedModel, needs: Collection[Need]) -> None:
         "it runs in PyTorch",
     )
     graphs.require_convertible(model.module)
-
-
-def _stamps(folder: Path) -> dict[str, str]:
-    files = {str(x): x.stat() for pattern in _FILES for x in folder.glob(pattern)}
-    return {name: f"{x.st_size} {x.st_mtime_ns}" for name, x in files.items()}

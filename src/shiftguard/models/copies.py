@@ -10,12 +10,19 @@ from torch import Tensor, nn
 
 from shiftguard.errors import ShiftguardError, first_line
 
+_LARGEST_TABLE = 4096
+
 
 def structural_copy(module: nn.Module) -> nn.Module:
-    """New modules around the same storage, in eval mode and without gradients."""
+    """New modules around the same storage, in eval mode and without gradients.
+
+    Small buffers that are not saved are cloned, since a pass may rewrite them, as LongRoPE's does.
+    """
     shared: dict[int, Any] = {}
+    tables = {id(x) for x in _unsaved_buffers(module) if x.numel() <= _LARGEST_TABLE}
     for tensor in _tensors(module):
-        alias = tensor.clone() if tensor.is_inference() else tensor.detach()
+        alias = tensor.detach()
+        alias = alias.clone() if tensor.is_inference() or id(tensor) in tables else alias
         shared[id(tensor)] = (
             nn.Parameter(alias, requires_grad=False) if isinstance(tensor, nn.Parameter) else alias
         )
@@ -25,6 +32,13 @@ def structural_copy(module: nn.Module) -> nn.Module:
         raise ShiftguardError(
             f"The model cannot be copied ({first_line(error)}). Remove that attribute from it."
         ) from error
+
+
+def _unsaved_buffers(module: nn.Module) -> Iterator[Tensor]:
+    for layer in module.modules():
+        for name in getattr(layer, "_non_persistent_buffers_set", ()):
+            if (buffer := layer._buffers.get(name)) is not None:
+                yield buffer
 
 
 def _tensors(module: nn.Module) -> Iterator[Tensor]:

@@ -38,8 +38,8 @@ def weight_digests(module: nn.Module, is_unused: Callable[[str], object]) -> Dig
     return digests
 
 
-def by_digest(weights: Iterable[Tensor]) -> dict[str, Tensor]:
-    return {_digest(stored(x))[:16]: x for x in weights}
+def digest_of(weight: Tensor) -> str:
+    return _digest(stored(weight))[:16]
 
 
 def _applied_by_peft(layer: Any) -> Iterator[memoryview]:

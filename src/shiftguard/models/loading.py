@@ -57,6 +57,7 @@ class Opened:
     tokenizer: Any = None  # this and `sentence` come with an object of sentence-transformers
     sentence: SentenceModel | None = None
     text_tower: Any = None  # of a dual encoder, whose image tower is `module`
+    settings: str | None = None  # the digest of a repository's, before they were read
 
     @property
     def name(self) -> str | None:
@@ -109,7 +110,7 @@ def load_model(
     require_supported(type(inner), getattr(inner, "config", None), type(inner).__name__)
     sentence = opened.sentence or _sentence_model(opened)
     described: dict[str, Any] = hub.describe(module, sentence.pooling)
-    described |= {"precision": precision, "accelerate": accelerate}
+    described |= {"precision": precision, "accelerate": accelerate, "settings": opened.settings}
     names = classes
     if hasattr(preprocess, "meta"):  # torchvision's weights carry both
         names, preprocess = classes or preprocess.meta.get("categories"), preprocess.transforms()
@@ -159,10 +160,11 @@ def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Or
     if precision == "int8":  # which is made of float32
         require(str(device or "cpu") == "cpu", f"int8 runs on the CPU, and not on {device}.")
         device, precision = "cpu", "float32"
-    tokenizer = sentence = for_texts = None
+    tokenizer = sentence = for_texts = settings = None
     with plain_tensors():
         if isinstance(model, str | os.PathLike):
             repository = Repository.open(model, origin.revision)
+            settings = repository.settings_digest()
             model, repositories = load_checkpoint(
                 repository, origin.as_format_1, origin.base_revision
             )
@@ -179,7 +181,7 @@ def open_model(model: Any, device: DeviceLike, precision: str | None, origin: Or
             cast(module, getattr(torch, precision))
     revision, base_revision, *_ = (*(x.revision for x in repositories), None, None)
     module.shiftguard_origin = Origin(revision, base_revision, origin.as_format_1)
-    return Opened(module, repositories, tokenizer, sentence, for_texts)
+    return Opened(module, repositories, tokenizer, sentence, for_texts, settings)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -41,7 +41,7 @@ class Patches(WholeImageNeed):
 
     @classmethod
     def of(cls, model: TappedModel, paths: tuple[str, ...] = (), **fields: Any) -> Self:
-        return cls(paths, first_stride(model.module), **fields)
+        return cls(paths, model.fact("stride", first_stride), **fields)
 
     @property
     def key(self) -> str:
@@ -104,7 +104,7 @@ class ImageTokens(InputTokens, WholeImageNeed):
         found, pixels = dict(super().read(run)), run.inputs.main
         output = run.calls[self.path][-1].output
         if run.inputs.are_images and (
-            grid := token_grid(output, pixels, first_stride(run.model.module))
+            grid := token_grid(output, pixels, run.model.fact("stride", first_stride))
         ):
             special, down, across = grid
             places = special + torch.arange(down * across, device=pixels.device)

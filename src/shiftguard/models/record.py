@@ -104,7 +104,9 @@ class ModelRecord(Part, tag="model"):
                 opened = opened or self._opened(place, device)
         opened = opened or self._opened(last, device)
         modality = self._modality(opened, preprocess).for_model(opened.module)
-        tapped = self.completed(TappedModel(opened.module, opened.name, modality))
+        tapped = self.completed(
+            TappedModel(opened.module, opened.name, modality, settings=opened.settings)
+        )
         tapped.watch.seal()
         if self.encoder is None:
             require(encoder is None, "This guard has no encoder. Leave it out, or fit with it.")

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from shiftguard.core.digests import digest
 from shiftguard.errors import ShiftguardError, first_line, require
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_SETTINGS = ("*config*.json", "modules.json", "[0-9]_*/*")  # the last are sentence-transformers'
 _WEIGHT_FILES = {".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".onnx", ".gguf"}
 _WEIGHT_FILES |= {".pkl", ".pickle", ".joblib", ".h5", ".keras", ".npz", ".tar", ".zip", ".json"}
 
@@ -98,6 +100,13 @@ class Repository:
         path = self.require(file) if required else self.find(file)
         with loading(self.name):
             return json.loads(path.read_bytes()) if path else None
+
+    def settings_digest(self) -> str:
+        """Of the files that say how its module is built. Those of a commit never change."""
+        folder, patterns = Path(self.name), _SETTINGS if self.is_folder else ()
+        files = sorted(x for pattern in patterns for x in folder.glob(pattern) if x.is_file())
+        with loading(self.name):
+            return digest(self.revision, {str(x): x.read_bytes() for x in files})
 
     def _commit(self) -> str:
         from huggingface_hub import try_to_load_from_cache

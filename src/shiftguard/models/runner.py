@@ -1,10 +1,10 @@
 """One call of our copy of the user's module, and what is read from it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ from shiftguard.models.heads import HeadSite, main_output, tensors_in
 from shiftguard.models.pooling import Pooling
 from shiftguard.models.tap import Calls, Taps
 from shiftguard.models.weights import WeightWatch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Runner:
     precision: str | None = None  # what the weights were cast to, if the user asked
     is_second: bool = False  # it is the encoder beside a guard's model
     accelerate: bool = True
+    settings: str | None = None  # the digest of the files that it was built from
 
     # Set by `trace`.
     example: Inputs | None = field(default=None, repr=False)
@@ -99,6 +102,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self.taps, self.watch = Taps(self.module), WeightWatch(self.module)
+        self.facts: dict[str, Any] = {}
         self.batch_norms = [x for x in self.module.modules() if isinstance(x, _BatchNorm)]
         weights = (*self.module.parameters(), *self.module.buffers())
         reference = next((x for x in weights if x.is_floating_point()), torch.empty(0))
@@ -126,6 +130,13 @@ class Runner:
         if self.head or not (self.logit_task and self.site and self.site.outputs):
             return self.head.classes if self.head else 0
         return max(self.site.outputs, 2 if self.logit_task == "classification" else 1)
+
+    def fact(self, name: str, find: Callable[[nn.Module], T]) -> T:
+        """What `find` tells of the module's structure. It is asked once."""
+        if name not in self.facts:
+            self.facts[name] = find(self.module)
+        found: T = self.facts[name]
+        return found
 
     def attach(self, site: HeadSite | None) -> None:
         self.site = site

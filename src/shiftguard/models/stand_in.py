@@ -29,13 +29,12 @@ class StandIn(TappedModel):
     """
 
     def __init__(self, brief: Brief, modality: Modality, opened: Callable[[], TappedModel]) -> None:
-        require(brief.is_current, "the model's files have changed")
         graph = brief.graph and graphs.named(brief.graph)
         require(graph or not brief.graph, "its graph is not in the cache")
         self.brief, self._opened, self._weights = brief, opened, brief.weights()
         self.name, self.modality, self.width = brief.name, modality, brief.width
         self.device, self.dtype = torch.device("cpu"), torch.float32
-        self.batch_norms, self.token_layers, self.accelerator = [], brief.token_layers, None
+        self.batch_norms, self.facts, self.accelerator = [], brief.facts, None
         self._engine = Engine(graph, self._weights) if graph else None
         self._passed: dict[Hashable, bool] = {}
 

@@ -54,7 +54,6 @@ class TappedModel(Runner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._twin_shows: dict[tuple[Need, ...], bool] = {}
-        self.token_layers: dict[str, str] = {}  # those that have been looked up
         self.accelerator: Accelerator | None = None
 
     @property

@@ -18,9 +18,8 @@ Layer = int | str | None  # a block's index, a module's path, or None to let the
 
 def token_layer(model: TappedModel, layer: Layer, method: str, decoder: bool = False) -> str:
     """The path of the module whose output holds the token states."""
-    if (key := repr((layer, decoder))) not in model.token_layers:
-        model.token_layers[key] = _find_layer(model.module, layer, method, decoder)
-    return model.token_layers[key]
+    name = f"token layer {layer!r}, {decoder}"
+    return model.fact(name, lambda module: _find_layer(module, layer, method, decoder))
 
 
 def _find_layer(module: Any, layer: Layer, method: str, decoder: bool) -> str:
