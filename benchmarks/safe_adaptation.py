@@ -1,5 +1,7 @@
 """The adapter `auto` on streams that help adapters, and on those that wreck them."""
 
+from itertools import chain
+
 import numpy as np
 from streams import (
     CIFAR,
@@ -152,9 +154,10 @@ def hard_streams(model):
     }
 
 
-def harm(data, models=SMALL):
+def harm(data, models=SMALL, seeds=SEEDS):
     named = {model: hard_streams(model) for model in models}
-    measured = Measured(data, {k: sum(x.values(), []) for k, x in named.items()}, ["auto"])  # noqa: RUF017
+    streams = {model: [*chain(*x.values())] for model, x in named.items()}
+    measured = Measured(data, streams, ["auto"], seeds)
 
     def line(title, name, **rows):
         return [title, *(spread(measured.gain(x, named[x][name], "auto", **rows)) for x in models)]
@@ -162,7 +165,7 @@ def harm(data, models=SMALL):
     rows = [line(name, name) for name in named[models[0]]]
     rows.append(line("Mixed: clean rows", "Mixed: shifted rows", others=True))
     pure = {x: [y._replace(others=None) for y in named[x]["Mixed: shifted rows"]] for x in models}
-    unmixed = Measured(data, pure, ["auto"])
+    unmixed = Measured(data, pure, ["auto"], seeds)
     rows.append(
         ["The same shifts, unmixed", *(spread(unmixed.gain(x, pure[x], "auto")) for x in models)]
     )
@@ -171,6 +174,10 @@ def harm(data, models=SMALL):
 
 def cifar_harm(data):
     harm(data, (CIFAR,))
+
+
+def large_harm(data):
+    harm(data, ("ResNet-50",), seeds=[0])
 
 
 def text(data):
@@ -188,5 +195,5 @@ def text(data):
 
 
 if __name__ == "__main__":
-    parts = gains, all_corruptions, published, pacs, harm, cifar, cifar_harm, text, tuning
-    run_parts(__doc__, by_name(*parts))
+    helped = gains, all_corruptions, published, pacs, cifar, text
+    run_parts(__doc__, by_name(*helped, harm, cifar_harm, large_harm, tuning))

@@ -91,7 +91,12 @@ def features(data):
                 yield title, *_times(kind, Path(work))
 
     python = ["No detector, ms a row", "Guard, ms a row", "One row, ms"]
-    others = ["Served, ms a row", "One row served, ms", "`check` of one row, s", "Of all, with a report, s"]
+    others = [
+        "Served, ms a row",
+        "One row served, ms",
+        "`check` of one row, s",
+        "Of all, with a report, s",
+    ]
     show("Each kind of guard", ["", "Rows", *python, *others], rows())
 
 
