@@ -20,6 +20,7 @@ from torch.onnx import ONNXProgram
 from shiftguard.core.files import replacing
 from shiftguard.errors import root_cause
 from shiftguard.models.accelerate import branches, shipping
+from shiftguard.models.accelerate.first_token import narrow_to_first_token
 from shiftguard.models.accelerate.passes import Pass, free_axes, tensors_of
 
 PASS_OPSET = 23  # the first with attention as one operator
@@ -57,6 +58,7 @@ def without_weights(job: Pass) -> ir.Model:
         value.const_value = None
         graph.inputs.append(value)
     onnxscript.optimizer.optimize_ir(model)
+    narrow_to_first_token(graph)
     del graph.inputs[len(names) :]
     for value in (value for value in lifted if value.uses()):
         name = str(value.name).removeprefix("network.")
