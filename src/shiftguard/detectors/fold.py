@@ -8,6 +8,7 @@ from torch import Tensor
 from shiftguard.core import Head, Reference, Signals
 from shiftguard.core.head import Separation
 from shiftguard.core.stats.precision import on_host
+from shiftguard.core.stats.products import linear
 from shiftguard.core.stats.ranks import auroc
 from shiftguard.core.stats.sampling import permutation
 from shiftguard.detectors._shared.shaping import ash, feature_percentile
@@ -77,7 +78,7 @@ class Fold(Detector):
     def forward(self, signals: Signals) -> Tensor:
         features = self._shaped(signals.features)
         scaled = features / _length(features) ** self.chosen_alpha
-        log_trace, mean_row = self.log_trace(self.head(scaled))
+        log_trace, mean_row = self.log_trace(linear(scaled, self.head.weight, self.head.bias))
         return log_trace - self._log_divisor(mean_row.square().sum(1), scaled.square().sum(1))
 
     def log_trace(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from shiftguard.core import Head, Signals
+from shiftguard.core.stats.products import linear
 from shiftguard.detectors.base import Detector
 from shiftguard.parts import fitted
 
@@ -14,5 +15,5 @@ class ReshapedEnergy(Detector):
         return features
 
     def forward(self, signals: Signals) -> Tensor:
-        logits: Tensor = self.head(self.reshape(signals.features))
+        logits = linear(self.reshape(signals.features), self.head.weight, self.head.bias)
         return -logits.logsumexp(1)

@@ -32,6 +32,10 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
     options.intra_op_num_threads = torch.get_num_threads()
     options.enable_mem_pattern = False  # it would keep a plan for each length of text
     options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
+    # On a CPU, this fused operator takes twice as long as its two parts.
+    options.add_session_config_entry(
+        "optimization.disable_specified_optimizers", "SkipLayerNormFusion"
+    )
     for name, value in settings.items():
         setattr(options, name, value)
     files = [as_bytes(x.detach()).numpy() for x in weights.values()]
