@@ -28,7 +28,9 @@ def first_line(error: BaseException) -> str:
 def root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return first_line(error)[:300].rstrip(".")
+    reason = first_line(error)
+    reason = " ".join(str(error).split()) if reason.endswith(":") else reason
+    return reason[:300].rstrip(".")
 
 
 @contextmanager

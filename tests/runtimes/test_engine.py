@@ -1,6 +1,7 @@
 """Long jobs move to ONNX Runtime, and no verdict changes for it."""
 
 import copy
+import json
 import logging
 import os
 import pickle
@@ -60,6 +61,22 @@ def test_texts_of_any_length_take_one_graph(converting_here):
     for some in (rows, rows, rows, rows[-1:], rows[-2:-1]):
         assert_same_verdicts(fast(some), plain(some), tolerance=2e-3)
     assert fast.runtime == ENGINE and len(converting_here) == 1
+
+
+def test_every_pooling_of_a_sentence_encoder_takes_a_graph(converting_here, tmp_path):
+    text_model("encoder").save_pretrained(tmp_path), tokenizer().save_pretrained(tmp_path)
+    steps = [{"type": f"models.{x}", "path": x} for x in ("Transformer", "Pooling", "Normalize")]
+    modes = ("cls_token", "lasttoken", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens")
+    (tmp_path / "modules.json").write_text(json.dumps(steps))
+    (tmp_path / "Pooling").mkdir()
+    config = {f"pooling_mode_{mode}": True for mode in modes}
+    (tmp_path / "Pooling/config.json").write_text(json.dumps(config))
+    fast, plain = both(tmp_path, texts(200)[0], detector="knn")
+    rows = texts(30, seed=1)[0]
+    fast.warm_up(rows[:3])
+    for some in (rows, rows, rows, rows[:1], rows[1:2], rows[2:3]):
+        assert_same_verdicts(fast(some), plain(some), tolerance=2e-3)
+    assert fast.runtime == ENGINE and fast.model.width == 16 * len(modes)
 
 
 def test_a_long_job_moves_by_itself_and_the_next_takes_the_cached_graph(monkeypatch):

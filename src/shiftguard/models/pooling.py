@@ -78,7 +78,8 @@ class Pooling(Part, tag="pooling"):
             return states.masked_fill(real == 0, -torch.inf).amax(1)
         if mode in ("cls", "last"):
             index = (real if mode == "cls" else position).argmax(1, keepdim=True)
-            return states.take_along_dim(index, dim=1)[:, 0]
+            # take_along_dim would fix the sizes of a graph.
+            return states.gather(1, index.expand(-1, -1, states.shape[2]))[:, 0]
         weights = real * position if mode == "weighted-mean" else real
         total = weights.sum(1).clamp_min(1e-9) if self.skip else weights.sum(1)
         return (states * weights).sum(1) / (total.sqrt() if mode == "mean-sqrt" else total)
