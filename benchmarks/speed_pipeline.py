@@ -105,6 +105,7 @@ def texts(data):
     random.Random(0).shuffle(rows)
     script, normal = TextScript(DISTILBERT), table(data, "text/sst2_train", slice(400))
     guards = {title: sg.Guard(DISTILBERT, precision=x).fit(normal) for title, x in GUARDS.items()}
+    guards["Guard, energy"] = sg.Guard(DISTILBERT, detector="energy").fit(normal).warm_up(rows[:4])
     guard = guards["Guard"].warm_up(rows[:4])
     with TemporaryDirectory() as work:
         work = Path(work)

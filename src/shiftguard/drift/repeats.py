@@ -173,5 +173,7 @@ def _points(observed: Array, log_length: float) -> Array:
 def _squared_distances(first: Array, second: Array) -> Array:
     origin = first[0]  # so that the expanded square does not cancel
     first, second = first - origin, second - origin
-    squares: Array = (first**2).sum(1)[:, None] + (second**2).sum(1) - 2 * first @ second.T
+    # Not `@`, after which the threads of numpy's BLAS spin on, and take the model's cores.
+    products = np.einsum("ik,jk->ij", first, second)
+    squares: Array = (first**2).sum(1)[:, None] + (second**2).sum(1) - 2 * products
     return squares
