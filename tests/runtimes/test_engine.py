@@ -240,3 +240,29 @@ def test_torchs_threads_rest_beside_the_engine_and_are_left_as_found(converting_
         assert seen == [(1, 2)] * 2 and torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
+
+
+def test_a_programs_end_waits_for_an_engines_start_and_not_for_a_conversion():
+    """A thread that is cut off inside torch aborts Python."""
+    program = """
+import sys, time, torch, shiftguard as sg
+from subprocess import PIPE, Popen
+from shiftguard.models.accelerate import accelerator, graphs
+
+def engine(graph, weights):
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        torch.ones(300, 300).exp()
+    print("started")
+
+endless = [sys.executable, "-c", "import time; time.sleep(600)"]
+graphs._converter = lambda *_: Popen(endless, stdout=PIPE, stderr=PIPE)
+graphs._place = lambda job: None
+graphs.cached = lambda job: job.network.out_features == 3 and b"graph"
+accelerator.Engine, accelerator.LOAD_AFTER, accelerator.BUILD_AFTER = engine, 0, 0
+sg.Guard(torch.nn.Linear(8, 4), detector=None)(torch.ones(2, 8))
+time.sleep(0.5)
+sg.Guard(torch.nn.Linear(8, 3), detector=None)(torch.ones(2, 8))
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=55)
+    assert (ended.returncode, ended.stdout.strip()) == (0, b"started"), ended.stderr

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shiftguard.core import Inputs
+from shiftguard.core.background import Background
 from shiftguard.errors import root_cause
 from shiftguard.models.accelerate import graphs, passes
 from shiftguard.models.accelerate.engine import Engine
@@ -52,7 +53,7 @@ class _Kind:
     seconds: float = 0.0  # that they have taken eagerly
     due: float = 0.0  # when to try for an engine next
     has_failed: bool = False
-    starter: threading.Thread | None = None
+    starter: Background | None = None
     engine: Engine | None = None
     checks: Counter[Any] = field(default_factory=Counter)
     ratios: list[float] = field(default_factory=list)  # of the engine's time to the eager one
@@ -141,7 +142,7 @@ class Accelerator:
                 return
             job, weights = passes.Pass(run, needs, self.like), weights_of(run.model.module)
             arguments = (kind, job, weights, hurried or kind.seconds >= BUILD_AFTER)
-            kind.starter = starter = threading.Thread(target=_load, args=arguments, daemon=True)
+            kind.starter = starter = Background(target=_load, args=arguments, daemon=True)
             starter.start()
         if hurried:
             starter.join()

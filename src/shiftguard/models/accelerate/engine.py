@@ -1,9 +1,7 @@
 """A graph in ONNX Runtime, on the CPU."""
 
-import atexit
 import json
 import os
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +15,6 @@ from shiftguard.models.accelerate.passes import BATCH, TOKENS, Shown
 
 # Once imported, the runtime would give this machine an identifier, and report to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-_starting = threading.Lock()
-atexit.register(_starting.acquire, timeout=60)  # a thread that is cut off in there aborts Python
 
 
 def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> Any:
@@ -43,8 +38,7 @@ def session_of(graph: bytes, weights: Mapping[str, Tensor], **settings: Any) -> 
         options.add_external_initializers_from_files_in_memory(
             list(weights), files, list(map(len, files))
         )
-    with _starting:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 class Engine:

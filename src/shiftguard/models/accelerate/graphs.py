@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftguard.core import files
+from shiftguard.core.background import waiting
 from shiftguard.core.digests import digest
 from shiftguard.errors import ShiftguardError, require
 from shiftguard.models.accelerate import shipping
@@ -76,7 +77,8 @@ def built(job: Pass) -> bytes:
             if not kept:  # no later job would gain from its going on
                 atexit.register(run.kill)
             try:
-                said = run.communicate()[1].decode(errors="replace")
+                with waiting():
+                    said = run.communicate()[1].decode(errors="replace")
             finally:
                 run.kill()
                 atexit.unregister(run.kill)
